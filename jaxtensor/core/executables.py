@@ -6,11 +6,10 @@ aborts a process at 65,530. Other functions' caches are never cleared.
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 # In operations traced or lowered. Each takes up to about 8 mappings.
 MAX_CACHED_OPERATIONS = 5000
@@ -18,8 +17,6 @@ MAX_CACHED_OPERATIONS = 5000
 _functions: weakref.WeakSet = weakref.WeakSet()
 _clear_callbacks: list[Callable[[], None]] = []
 _operation_count = 0
-MAX_SMALL_ENTRIES = 2**14
-_UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 
 
 def jit(function: Callable | None = None, /, **options: Any) -> Any:
@@ -72,45 +69,3 @@ def release_executables() -> None:
         function.clear_cache()
     for clear in _clear_callbacks:
         clear()
-
-
-def is_small(*arguments: Any, limit: int = MAX_SMALL_ENTRIES) -> bool:
-    """Whether no array among the arguments has more than `limit` entries."""
-    return all(getattr(leaf, "size", 0) <= limit for leaf in jax.tree.leaves(arguments))
-
-
-def quick_jit(
-    static: str | Sequence[str] = (), is_worthwhile: Callable[..., bool] = is_small
-) -> Callable[[Callable], Callable]:
-    """Return a `jit` whose eager CPU calls skip LLVM's optimiser if `is_worthwhile(*arguments)`.
-
-    It is for long programs, whose compilation outweighs hundreds of calls on small data. It saves a
-    third of the compile time, and can double the run time. Inside another jit or a study, or with
-    traced arguments, the program is optimised as usual.
-    """
-
-    def decorate(function: Callable) -> Callable:
-        optimized = jit(function, static_argnames=static)
-        unoptimized = jit(function, static_argnames=static, compiler_options=_UNOPTIMIZED)
-
-        @functools.wraps(function)
-        def call(*arguments: Any) -> Any:
-            use_unoptimized = is_worthwhile(*arguments) and _is_eager_cpu_call(arguments)
-            return (unoptimized if use_unoptimized else optimized)(*arguments)
-
-        return call
-
-    return decorate
-
-
-def _is_eager_cpu_call(arguments: Any) -> bool:
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments))
-    if is_traced or jax.default_backend() != "cpu":
-        return False
-    # An enclosing jit refuses compiler options, and may pass only constants.
-    return not isinstance(_return_zero(), jax.core.Tracer)
-
-
-@jit
-def _return_zero() -> np.int32:
-    return np.int32(0)

@@ -1,7 +1,6 @@
 """Argument handling and result assembly that the estimators share."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -27,7 +26,6 @@ from jaxtensor.core.validation.masks import require_entries, split_mask
 from jaxtensor.core.validation.options import as_key, require_choice
 
 UPDATES = ("sequential", "parallel")
-_MAX_COMPILE_BOUND_ENTRIES = 4096
 
 
 def as_source(data: Any, mask: Any = None) -> Source:
@@ -51,11 +49,6 @@ def as_dense_source(data: Any, mask: Any, function_name: str) -> Dense:
     source = cast(Dense, as_source(data, mask))
     require_unsharded(source.tensor, function_name)
     return Dense(source.tensor) if source.observed is None else source
-
-
-def is_compile_bound(source: Source, *_: Any) -> bool:
-    """Whether compilation dominates the run time, as it does for small masked or lazy data."""
-    return type(source) is not Dense and math.prod(source.shape) <= _MAX_COMPILE_BOUND_ENTRIES
 
 
 def is_sequential(update: str, source: Source) -> bool:

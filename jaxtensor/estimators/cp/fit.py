@@ -9,14 +9,14 @@ from jax import Array
 from jaxtensor.core.autodiff import solve_with_derivative
 from jaxtensor.core.canonical import canonicalize_cp
 from jaxtensor.core.data.source import Source
-from jaxtensor.core.executables import jit, quick_jit
+from jaxtensor.core.executables import jit
 from jaxtensor.core.fit import Fit
 from jaxtensor.core.formats import CP
 from jaxtensor.core.validation.labels import get_labels
 from jaxtensor.core.validation.options import as_integer, as_tolerance
 from jaxtensor.estimators.cp.initialization import as_components, initialize_vectors
 from jaxtensor.estimators.cp.solvers import AlsOptions, fit_from_vectors
-from jaxtensor.estimators.driver import as_source, finalize_fit, is_compile_bound, is_sequential
+from jaxtensor.estimators.driver import as_source, finalize_fit, is_sequential
 from jaxtensor.estimators.tucker.fit import fit_hooi
 
 _REFINEMENT_SWEEPS = 2
@@ -70,7 +70,7 @@ def orthogonal_cp(
     return finalize_fit(fit_orthogonal_cp(source, start, rank, options), source, get_labels(tensor))
 
 
-@quick_jit(("rank", "options"), is_compile_bound)
+@jit(static_argnames=("rank", "options"))
 def fit_orthogonal_cp(
     source: Source, start: list[Array] | None, rank: int, options: AlsOptions
 ) -> Fit:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxtensor.core.data.masked import Masked, build_masked_source
-from jaxtensor.core.executables import jit, quick_jit
+from jaxtensor.core.executables import jit
 from jaxtensor.core.fit import Fit
 from jaxtensor.core.linalg.scaling import compute_scale
 from jaxtensor.core.pytree import pytree_dataclass, static_field
@@ -144,7 +144,7 @@ def _as_candidates(ranks: Any, order: int, names: tuple[str, ...] | None) -> tup
     return tuple(sorted(candidates, key=lambda r: sum(r) if np.ndim(r) else order * r))
 
 
-@quick_jit(("rank", "n_folds", "estimator"))
+@jit(static_argnames=("rank", "n_folds", "estimator"))
 def _score_rank(
     source: Masked, batches: Array, rank: Any, n_folds: int, estimator: Callable[..., Fit]
 ) -> tuple[Array, Array]:

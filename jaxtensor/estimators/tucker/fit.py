@@ -11,7 +11,7 @@ from jax import Array
 from jaxtensor.core.autodiff import solve_with_derivative
 from jaxtensor.core.canonical import canonicalize_tucker
 from jaxtensor.core.data.source import Reader, ReadLimits, Source
-from jaxtensor.core.executables import jit, quick_jit
+from jaxtensor.core.executables import jit
 from jaxtensor.core.fit import Fit, Objective
 from jaxtensor.core.formats import Tucker
 from jaxtensor.core.iterate import flag_non_finite, forbid_derivative, iterate
@@ -37,7 +37,6 @@ from jaxtensor.estimators.driver import (
     UPDATES,
     as_source,
     finalize_fit,
-    is_compile_bound,
     is_sequential,
     resolve_initial_factors,
 )
@@ -150,7 +149,7 @@ class HooiState(NamedTuple):
     state: Any
 
 
-@quick_jit(("rank", "n_iter_max", "tol", "sequential"), is_compile_bound)
+@jit(static_argnames=("rank", "n_iter_max", "tol", "sequential"))
 def fit_hooi(
     source: Source,
     start: list[Array] | None,

@@ -10,7 +10,7 @@ from jax import Array
 from jax.scipy.special import ndtr, ndtri
 from jax.typing import ArrayLike
 
-from jaxtensor.core.executables import jit, quick_jit
+from jaxtensor.core.executables import jit
 from jaxtensor.core.kernels import compute_inner_products
 from jaxtensor.core.linalg.orthogonal import compute_sin_theta_squared, orthonormalize
 from jaxtensor.core.pytree import pytree_dataclass, static_field
@@ -226,7 +226,7 @@ def compute_distance_moments(
     return n_rows * trace, degrees
 
 
-@quick_jit()
+@jit
 def _compute_radius(region: Region, alpha: Array, is_whole_space: bool) -> Array:
     if region.draws is not None:
         descending = jnp.append(jnp.inf, -jnp.sort(-region.draws))

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxtensor.core.data.source import Dense
-from jaxtensor.core.executables import quick_jit
+from jaxtensor.core.executables import jit
 from jaxtensor.core.fit import Fit, Objective
 from jaxtensor.core.formats import CP, count_parameters
 from jaxtensor.core.validation.arrays import as_cp, as_float_array, is_traced
@@ -175,7 +175,7 @@ def _as_known_kurtosis(kurtosis: Any, method: str, has_data: bool) -> ArrayLike 
     return kurtosis
 
 
-@quick_jit("method")
+@jit(static_argnames="method")
 def _infer_orthogonal(
     fit: Fit | None,
     factors: list[Array],
@@ -214,7 +214,7 @@ def _infer_orthogonal(
     )
 
 
-@quick_jit(("objective", "method"))
+@jit(static_argnames=("objective", "method"))
 def _infer_general(
     fit_or_model: Any,
     source: Dense | None,

@@ -1,7 +1,6 @@
 """Inference for Tucker regression."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -12,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxtensor.core.data.samples import Samples
 from jaxtensor.core.data.source import Design
-from jaxtensor.core.executables import is_small, quick_jit
+from jaxtensor.core.executables import jit
 from jaxtensor.core.fit import Fit
 from jaxtensor.core.formats import Tucker, count_tucker_parameters
 from jaxtensor.core.linalg.scaling import compute_norm, compute_scale
@@ -30,9 +29,6 @@ from jaxtensor.inference.common.arguments import as_singular_values, require_sig
 from jaxtensor.inference.regression.diagnostics import diagnose_data, diagnose_fit
 from jaxtensor.inference.regression.error_model import build_asymptotic_regions, calibrate_errors
 from jaxtensor.inference.regression.result import RegressionInference
-
-# Library matrix products dominate, so LLVM's optimiser is useful only above this size.
-_MAX_SMALL_DESIGN = 2**18
 
 
 def infer_regression(
@@ -168,7 +164,7 @@ def _estimate_sigma_by_splitting(X: Any, y: Array, model: Tucker, intercept: boo
     return compute_norm(errors, compute_scale(errors)) / math.sqrt(test_count)
 
 
-@quick_jit(("intercept", "noise", "method"), functools.partial(is_small, limit=_MAX_SMALL_DESIGN))
+@jit(static_argnames=("intercept", "noise", "method"))
 def _infer(
     fit: RegressionFit | None,
     factors: list[Array],

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxtensor.core.data.source import Dense
-from jaxtensor.core.executables import is_small, jit, quick_jit
+from jaxtensor.core.executables import jit
 from jaxtensor.core.fit import Fit, Objective
 from jaxtensor.core.formats import CP, Tucker
 from jaxtensor.core.validation.options import require_choice
@@ -57,8 +57,7 @@ def infer_from_slices(
     labels = arguments.get_result_labels(own_fit, tensor)
     units = noise.units(tensor, model.shape, labels)
     source = arguments.build_source(data, observed, model, labels["mode_names"])
-    infer = _infer_in_one_program if key is None and is_small(source) else _infer
-    inference = infer(source, model, objective, units, key, n_draws)
+    inference = _infer(source, model, objective, units, key, n_draws)
     arguments.require_finite_data(source.tensor, inference.checks.finite)
     return dataclasses.replace(inference, **labels)
 
@@ -82,9 +81,6 @@ def _infer(
     return _build_result(
         fit.model, initial_model, objective, scale, units, diagnostics, sandwich, *errors
     )
-
-
-_infer_in_one_program = quick_jit(("objective", "n_draws"))(_infer)
 
 
 @jit(static_argnames="objective")

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxtensor.core.data.packed_symmetric import as_symmetric, pack, require_symmetric
 from jaxtensor.core.data.symmetry import as_symmetric_model, count_distinct_entries, count_noise_df
-from jaxtensor.core.executables import quick_jit
+from jaxtensor.core.executables import jit
 from jaxtensor.core.fit import Fit
 from jaxtensor.core.iterate import get_default_tolerance
 from jaxtensor.core.kernels import matmul
@@ -72,7 +72,7 @@ def infer_spikes(
     return inference
 
 
-@quick_jit("theory")
+@jit(static_argnames="theory")
 def _infer(
     fit: Any,
     weights: Array,

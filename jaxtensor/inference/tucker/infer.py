@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxtensor.core.data.masked import Masked
-from jaxtensor.core.executables import quick_jit
+from jaxtensor.core.executables import jit
 from jaxtensor.core.fit import Fit, Objective
 from jaxtensor.core.formats import Tucker
 from jaxtensor.core.linalg.contract import compute_outer_product
@@ -156,7 +156,7 @@ def _require_masked_options(noise: str | None, method: str) -> None:
         )
 
 
-@quick_jit("method")
+@jit(static_argnames="method")
 def _infer(
     fit: Fit | None,
     factors: list[Array],
@@ -183,7 +183,7 @@ def _infer(
     return TuckerInference(**error_model._asdict(), sigma=sigma, method=method, df=max(df, 1.0))
 
 
-@quick_jit()
+@jit
 def _infer_masked(
     fit: Fit | None, model: Tucker, source: Masked | None, known_sigma: ArrayLike | None
 ) -> TuckerInference:
@@ -204,7 +204,7 @@ def _infer_masked(
     )
 
 
-@quick_jit("rank")
+@jit(static_argnames="rank")
 def _infer_whitened(tensor: Array, rank: tuple[int, ...]) -> TuckerInference:
     scales, diagnostics = fit_whitened(tensor, rank)
     df = float(count_residual_df(tensor.shape, rank))
