@@ -7,7 +7,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jaxtensor.core.executables import release_executables
+from jaxtensor.core.executables import ROUTES, release_executables, select_route
 from jaxtensor.core.kernels import reference
 from jaxtensor.core.kernels.dispatch import select_kernels
 from jaxtensor.montecarlo.hardware import count_largest_array_bytes
@@ -32,6 +32,9 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--kernels", choices=("cpu", "gpu"), help="use these kernels on any platform")
     parser.addoption(
+        "--route", choices=ROUTES, default="evaluated", help="how plain calls and studies run"
+    )
+    parser.addoption(
         "--optimized", action="store_true", help="compile every test with XLA's optimisations"
     )
 
@@ -53,6 +56,7 @@ def contract_with_tf32(left, right, axis, precision=reference.FULL_PRECISION):
 @pytest.fixture(autouse=True, scope="session")
 def apply_kernels_option(request):
     with contextlib.ExitStack() as stack:
+        stack.enter_context(select_route(request.config.getoption("--route")))
         if name := request.config.getoption("--kernels"):
             stack.enter_context(
                 mock.patch.object(reference, "contract_matrices", contract_with_tf32)

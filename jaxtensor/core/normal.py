@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxtensor.core.executables import jit
 from jaxtensor.core.kernels import sample_normal
-from jaxtensor.core.kernels.threefry import encrypt_counters
+from jaxtensor.core.threefry import encrypt_counters
 
 # Each attempt succeeds at least 95% of the time.
 _N_ATTEMPTS = 8

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxtensor.core.executables import jit
-from jaxtensor.core.kernels.threefry import encrypt_counters
+from jaxtensor.core.threefry import encrypt_counters
 from jaxtensor.core.validation.options import as_integer, as_key
 
 Condition = Mapping[str, Any]

@@ -39,5 +39,7 @@ def test_executables_are_bounded_and_user_caches_are_kept(monkeypatch):
 
 def test_library_uses_no_unbounded_jit():
     root = Path(jt.__file__).parent
-    users = [p.name for p in root.rglob("*.py") if re.search(r"@(\S*\()?jax\.jit", p.read_text())]
-    assert users == ["program.py"]
+    users = sorted(
+        p.name for p in root.rglob("*.py") if re.search(r"@(\S*\()?jax\.jit", p.read_text())
+    )
+    assert users == ["dispatch.py", "program.py"]

@@ -10,8 +10,8 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 import jaxtensor as jt
-from jaxtensor.core.kernels.threefry import encrypt_counters
 from jaxtensor.core.normal import draw_normal
+from jaxtensor.core.threefry import encrypt_counters
 from tests.support import reference
 
 KEY = jax.random.key(0)

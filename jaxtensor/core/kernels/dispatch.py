@@ -19,7 +19,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxtensor.core.executables import jit, record_operation
+from jaxtensor.core.executables import allow_rank_promotion, jit, record_operation
+from jaxtensor.core.interpreter.graph import register_expansion, register_identity
 from jaxtensor.core.kernels import cpu, gpu, reference
 
 # The names of `reference`, with one platform's overrides.
@@ -148,9 +149,13 @@ class _Transposed(_Transformation):
         return list(jax.linear_transpose(inner, *linear_types)(list(arrays[fixed_count:])))
 
 
-@jit(static_argnums=(0, 1), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@allow_rank_promotion
 def _evaluate(operation: Any, backend_name: str, *arrays: Array) -> list[Array]:
     return operation.evaluate(backend_name, arrays)
+
+
+_evaluate_eagerly = jit(_evaluate, static_argnums=(0, 1))
 
 
 def _bind(operation: Any, arrays: Sequence[Array]) -> list[Array]:
@@ -163,16 +168,24 @@ def _get_default_backend_name() -> str:
 
 
 def _run_eagerly(*arrays: Array, operation: Any, label: str) -> list[Array]:
-    return _evaluate(operation, _get_default_backend_name(), *arrays)
+    return _evaluate_eagerly(operation, _get_default_backend_name(), *arrays)
 
 
-def _infer_types(*operand_types: Any, operation: Any, label: str) -> list[Any]:
+def _trace(operand_types: Sequence[Any], operation: Any) -> Any:
     # Traced for the default platform, so that lowering usually finds this trace in the cache.
     # Lowering sets the mesh explicitly, even an empty one, and the cache key includes it.
     mesh = jax.sharding.get_abstract_mesh()
     with jax.enable_x64(operation.x64), jax.sharding.use_abstract_mesh(mesh):
         traced = _evaluate.trace(operation, _get_default_backend_name(), *operand_types)
-    return traced.jaxpr.out_avals
+    return traced.jaxpr
+
+
+def _infer_types(*operand_types: Any, operation: Any, label: str) -> list[Any]:
+    return _trace(operand_types, operation).out_avals
+
+
+def _expand(equation: Any) -> Any:
+    return _trace([variable.aval for variable in equation.invars], equation.params["operation"])
 
 
 def _lower(is_cpu: bool, context: Any, *operands: Any, operation: Any, label: str) -> Any:
@@ -214,6 +227,7 @@ mlir.register_lowering(_primitive, functools.partial(_lower, True), platform="cp
 batching.primitive_batchers[_primitive] = _batch
 ad.primitive_jvps[_primitive] = _differentiate
 ad.primitive_transposes[_primitive] = _transpose
+register_expansion(_primitive, _expand)
 
 
 def require_float64(array: Any) -> Array:
@@ -243,3 +257,4 @@ mlir.register_lowering(_float64_guard, lambda _, operand: [operand])
 mlir.register_lowering(_float64_guard, _raise_unsupported, platform="tpu")
 batching.defvectorized(_float64_guard)
 ad.defjvp(_float64_guard, lambda tangent, _: tangent)
+register_identity(_float64_guard)

@@ -11,21 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_KEY_PARITY = np.uint32(0x1BD11BDA)
-
-
-def encrypt_counters(key: Array, left: Array, right: Array) -> tuple[Array, Array]:
-    """Encrypt pairs of uint32 counters with 20-round Threefry-2x32 under two key words."""
-    schedule = key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY
-    left, right = left + schedule[0], right + schedule[1]
-    for group in range(5):
-        for shift in _ROTATIONS[group % 2]:
-            left = left + right
-            right = ((right << shift) | (right >> (32 - shift))) ^ left
-        left = left + schedule[(group + 1) % 3]
-        right = right + (schedule[(group + 2) % 3] + np.uint32(group + 1))
-    return left, right
+from jaxtensor.core.threefry import encrypt_counters
 
 
 def _compute_matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
