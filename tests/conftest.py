@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+from concurrent.futures import wait
 from unittest import mock
 
 import jax
@@ -84,7 +85,7 @@ def quick_compilation(request, monkeypatch):
 
     The `optimized` marker and the `--optimized` option keep them enabled.
     """
-    compile_program = Program.compile
+    compile_program = Program.start_compilation
     skip_optimizations = not (
         request.config.getoption("--optimized") or "optimized" in request.keywords
     )
@@ -100,14 +101,21 @@ def quick_compilation(request, monkeypatch):
         )
         jax.config.update("jax_disable_most_optimizations", is_short_study)
         try:
-            return compile_program(program)
+            compile_program(program)
+            wait([program._compilation])
         finally:
             jax.config.update("jax_disable_most_optimizations", skip_optimizations)
 
-    monkeypatch.setattr(Program, "compile", compile_optimized)
+    monkeypatch.setattr(Program, "start_compilation", compile_optimized)
     jax.config.update("jax_disable_most_optimizations", skip_optimizations)
     yield
     jax.config.update("jax_disable_most_optimizations", skips_optimizations_in_fixtures(request))
+
+
+@pytest.fixture
+def compiled_route():
+    with select_route("compiled"):
+        yield
 
 
 @pytest.fixture

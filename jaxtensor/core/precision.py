@@ -13,6 +13,9 @@ from jaxtensor.core.executables import allow_rank_promotion
 from jaxtensor.core.kernels.dispatch import require_float64
 from jaxtensor.core.validation.arrays import is_traced
 
+# Marks the library's own batching rules in a trace. The version number covers their code.
+SCOPE_NAME = "jaxtensor_float64"
+
 
 def call_in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a jitted function of arrays in float64, and round its results to the default type.
@@ -59,7 +62,7 @@ def _make_batchable(function: Callable[..., Any]) -> Callable[..., Any]:
         results = _make_batchable(jax.vmap(function, axes, axis_size=size))(*arguments)
         return results, jax.tree.map(lambda _: True, results)
 
-    return wrapped
+    return jax.named_scope(SCOPE_NAME)(wrapped)
 
 
 def _make_differentiable(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -115,7 +115,7 @@ def _as_traced_value(name: str, value: Any) -> Array:
                 f"design value {name!r} holds {given[is_lost].flat[0]}, which does not fit in "
                 f"{cast.dtype}. Call jax.config.update('jax_enable_x64', True)."
             )
-    return jnp.asarray(_uncommit_arrays(value))
+    return jax.device_put(_uncommit_arrays(value))
 
 
 def compute_compilation_signature(condition: Condition) -> str:

@@ -15,6 +15,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.extend.linear_util import WrappedFun
 from jax.sharding import AbstractMesh, Mesh, Sharding
 
+from jaxtensor.core.precision import SCOPE_NAME
+
 # Parameters that label an operation without changing it.
 _LABELS = ("name", "inline")
 # Device layouts and derivative rules do not change the values that a trace computes.
@@ -28,11 +30,13 @@ class Fingerprint(NamedTuple):
 
     `digest` covers the operations and the exact constants, but not the Python code of a callback.
     `is_opaque` is true if a callback returns values, so that `digest` does not identify the result.
+    With `has_batching_rule`, the function calls a `custom_vmap` of the user's.
     """
 
     digest: str
     has_callback: bool
     is_opaque: bool
+    has_batching_rule: bool
 
 
 def get_versions() -> str:
@@ -41,13 +45,15 @@ def get_versions() -> str:
     return f"jax {jax.__version__}, jaxtensor {next((d.version for d in found), 'source')}"
 
 
-def compute_fingerprint(traced: jax.stages.Traced) -> Fingerprint:
-    """Return the fingerprint of a traced function, including its input and output names."""
+def compute_fingerprint(*traces: jax.stages.Traced) -> Fingerprint:
+    """Return the fingerprint of traced functions, including their input and output names."""
     hasher = _TraceHasher()
-    structures = [str(jax.tree.structure(tree)) for tree in (traced.args_info, traced.out_info)]
+    structures = [str(jax.tree.structure((t.args_info, t.out_info))) for t in traces]
+    operations = hasher.describe([traced.jaxpr for traced in traces])
     # This setting changes JAX's random bits, but not the trace.
-    digest = _hash([jax.threefry_partitionable.value, structures, hasher.describe(traced.jaxpr)])
-    return Fingerprint(digest, bool(hasher.callbacks), any(hasher.callbacks))
+    digest = _hash([jax.threefry_partitionable.value, structures, operations])
+    callbacks = hasher.callbacks
+    return Fingerprint(digest, bool(callbacks), any(callbacks), hasher.has_batching_rule)
 
 
 def _hash(parts: Any) -> str:
@@ -65,7 +71,7 @@ class _TraceHasher:
     """Labels each variable by the hash of its computation, so that statement order is ignored."""
 
     def __init__(self) -> None:
-        self.digest = ""
+        self.digest, self.has_batching_rule = "", False
         # For each callback, whether it returns values.
         self.callbacks: set[bool] = set()
         # The arrays that were read and their hashes, by id. They can change in place.
@@ -94,6 +100,7 @@ class _TraceHasher:
             inner = _TraceHasher()
             inner.digest, _hashers[trace] = inner._hash_jaxpr(trace), inner
         self.callbacks |= inner.callbacks
+        self.has_batching_rule |= inner.has_batching_rule
         self.arrays |= inner.arrays
         return inner.digest
 
@@ -116,9 +123,12 @@ class _TraceHasher:
                 for v in operands
             ]
 
+        effects = []
         for equation in jaxpr.eqns:
-            if "callback" in equation.params:
+            if "callback" in equation.params or equation.primitive.name == "debug_print":
                 self.callbacks.add(bool(equation.outvars))
+            if equation.primitive.name == "custom_vmap_call":
+                self.has_batching_rule |= SCOPE_NAME not in str(equation.source_info.name_stack)
             parameters = {k: v for k, v in equation.params.items() if k not in _LABELS}
             if equation.primitive.name == "jaxtensor_kernel":
                 parameters["operation"] = _trace_kernel_functions(equation)
@@ -126,7 +136,9 @@ class _TraceHasher:
             label = _hash([equation.primitive.name, description, get_labels(equation.invars)])
             updated = [*equation.outvars, *_select_references(equation.invars)]
             labels |= {v: f"{label} {index}" for index, v in enumerate(updated)}
-        return _hash(get_labels([*jaxpr.outvars, *_select_references(variables)]))
+            if equation.effects:
+                effects.append(label)
+        return _hash([get_labels([*jaxpr.outvars, *_select_references(variables)]), effects])
 
 
 def _select_references(variables: Sequence[Any]) -> list[Any]:

@@ -1,34 +1,39 @@
 """A replicate function compiled to run many replicates on every device in one call."""
 
-import collections
+import contextlib
 import functools
 import math
 import random
+import re
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.backend import register_backend_cache
 from jax.interpreters.partial_eval import dce_jaxpr
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec, SingleDeviceSharding
 
-from jaxtensor.core.executables import register_cache
-from jaxtensor.montecarlo import hardware
+from jaxtensor.core.executables import can_evaluate, pause_garbage_collection
+from jaxtensor.core.interpreter.values import UnsupportedProgramError
+from jaxtensor.montecarlo import evaluation, hardware
+from jaxtensor.montecarlo.cache import get_history, start_compilation
 from jaxtensor.montecarlo.design import Condition, derive_key, split_condition
 from jaxtensor.montecarlo.fingerprint import Fingerprint, compute_fingerprint
+from jaxtensor.montecarlo.serial_svd import serialize_svd
 from jaxtensor.montecarlo.table import count_row_bytes
 
 Replicate = Callable[..., Mapping[str, Any]]
 
 _MAX_OUTPUT_BYTES = 1 << 20
-# An executable takes up to 2,000 of the 65,530 memory mappings that Linux allows a process.
-_MAX_EXECUTABLES = 12
-_repeatable_fingerprints: collections.deque[Fingerprint] = collections.deque(maxlen=256)
+# Allocators and libraries report it under several status codes.
+_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out.of.memory|ALLOC_FAILED", re.IGNORECASE)
+# A chunk of an earlier study is reused down to this fraction of the preferred size.
+_MIN_REUSED_CHUNK_FRACTION = 1 / 8
 
 
 def clear_mesh() -> Any:
@@ -50,30 +55,6 @@ def evaluate_replicate(replicate: Replicate, key: Array, condition: Condition) -
         if not isinstance(name, str) or jnp.iscomplexobj(arrays[name]):
             raise TypeError(f"output {name!r} must be a real array with a string for a name.")
     return arrays
-
-
-@functools.lru_cache(maxsize=_MAX_EXECUTABLES)
-def _get_cache_entry(key: tuple) -> list[Any]:
-    """Return a list that holds the trace and the executable for `key`, once it is compiled."""
-    return []
-
-
-# So that `jax.clear_caches` releases the executables.
-register_backend_cache(_get_cache_entry, "jaxtensor.simulate")
-register_cache(_get_cache_entry.cache_clear)
-
-
-def _compile_cached(
-    traced: jax.stages.Traced, options: dict[str, Any], devices: Sequence[Any]
-) -> jax.stages.Compiled:
-    """Reuse the executable of an equal trace, unless it would call an earlier trace's callback."""
-    fingerprint = compute_fingerprint(traced)
-    key = fingerprint, repr([traced.args_info, options, jax.config.values]), *devices
-    entry = [] if fingerprint.has_callback else _get_cache_entry(key)
-    # An executable can share the memory of a NumPy constant, which may have changed in place.
-    if not entry or compute_fingerprint(entry[0]) != fingerprint:
-        entry[:] = traced, traced.lower().compile(options)
-    return entry[1]
 
 
 def _get_global_random_state() -> tuple:
@@ -100,18 +81,27 @@ class Program:
         self._devices, self._x64 = devices, jax.enable_x64.value
         self._example = np.zeros(2, np.uint32), np.uint32(0), np.int32(0), traced
 
-        self.fingerprint = self._trace_replicate(replicate, static)
-        if self.fingerprint not in _repeatable_fingerprints:
-            self._require_repeatable_trace(replicate, static)
+        self.compile_seconds, self._lock = 0.0, threading.Lock()
+        self.evaluator: evaluation.StudyEvaluator | None = None
+        self._compilation: Future | None = None
+        self._compiled: Any = None
+
+        with self._measure_compile_time():
+            self.fingerprint = self._trace_replicate(replicate, static)
+            self._history = get_history(self.fingerprint)
+            if not self._history.is_repeatable:
+                self._require_repeatable_trace(replicate, static)
 
         self._array_bytes = hardware.count_largest_array_bytes(self.trace.jaxpr)
         hardware.require_memory(self._array_bytes, devices, f"one replicate of {dict(condition)}")
         self._n_replicates, self._has_default_size = n_replicates, chunk_size is None
         if chunk_size is None:
             self.chunk_size = hardware.choose_chunk_size(self.trace.jaxpr, n_replicates, devices)
+            ratio = self._history.chunk_size / self.chunk_size
+            if _MIN_REUSED_CHUNK_FRACTION <= ratio <= 1:
+                self.chunk_size = self._history.chunk_size
         else:
             self.chunk_size = min(chunk_size, n_replicates)
-        self.compile_seconds, self._lock = 0.0, threading.Lock()
 
     @property
     def uses_key(self) -> bool:
@@ -135,24 +125,57 @@ class Program:
         # Independent of the replicate count, which therefore does not change the executable.
         return max(1, _MAX_OUTPUT_BYTES // max(count_row_bytes(self.outputs) * self.chunk_size, 1))
 
+    def choose_route(self, condition_count: int) -> None:
+        """Set `evaluator`, if NumPy is expected to finish before XLA would have compiled."""
+        if not can_evaluate() or self._devices != jax.devices()[:1] or jax.process_count() > 1:
+            return
+        count = condition_count * self._n_replicates
+        with self._measure_compile_time():
+            budget, max_size = evaluation.estimate_budget(self.trace, count, self._history)
+            size = self.chunk_size
+            if self._has_default_size:
+                size = evaluation.choose_chunk_size(self._array_bytes, self._n_replicates)
+            if size <= max_size:
+                with contextlib.suppress(UnsupportedProgramError):
+                    chunk = self._trace_chunk(size)
+                    self.evaluator = evaluation.StudyEvaluator(chunk, count, budget, self._history)
+
+    def start_compilation(self) -> None:
+        """Trace and lower the program, and have another thread compile it."""
+        if self._compilation is not None:
+            return
+        self.evaluator = None
+        chunk_count = math.ceil(self._n_replicates / self.step_size) * len(self._devices)
+        options = hardware.choose_compiler_options(
+            chunk_count, self.chunk_size * self._array_bytes, self._devices
+        )
+        with self._measure_compile_time(), jax.enable_x64(self._x64):
+            self._compilation = start_compilation(self._trace_steps(), options, self._devices)
+
     def compile(self) -> None:
         """Compile once, and set `n_workers`: how many calls may run at the same time."""
-        if self.compile_seconds:
+        if self._compiled:
             return
-        self._compile_chunk(self.chunk_size)
+        self._finish_compilation()
         if self._has_default_size:
             layout = self.chunk_size, self.call_bytes, self._n_replicates, self._devices
             if (revised := hardware.revise_chunk_size(*layout)) != self.chunk_size:
-                self._compile_chunk(revised)
+                self._recompile(revised)
         hardware.require_memory(
             self.call_bytes, self._devices, f"a chunk of {self.chunk_size} replicates"
         )
         self.n_workers = hardware.choose_n_workers(self.call_bytes, self._devices)
 
+    def release(self) -> None:
+        """Drop the executable, so that a study of many shapes does not hold them all."""
+        self._compiled = self._compilation = self.evaluator = None
+
     def run(
         self, words: np.ndarray, traced: dict[str, Array], first: int, n_replicates: int
     ) -> dict[str, np.ndarray]:
         """Return the outputs of consecutive replicates. Several threads may call this at once."""
+        if self.evaluator:
+            return self.evaluator.run_chunk(words, traced, first, n_replicates)
         blocks: dict[str, list[np.ndarray]] = {name: [] for name in self.outputs}
         stop = first + n_replicates
         while first < stop:
@@ -179,20 +202,25 @@ class Program:
         def run_replicate(words: Array, index: Array, traced: dict[str, Array]) -> dict[str, Array]:
             return evaluate_replicate(replicate, derive_key(words, index), {**static, **traced})
 
-        # Traced on the mesh, as it will run, so that `compile` reuses the trace.
         words, index, _, traced = self._example
-        try:
-            tracing = self._jit_on_mesh(run_replicate, PartitionSpec()).trace(words, index, traced)
-        except NotImplementedError as error:
-            if "Closing over inputs to shard_map" not in str(error):
-                raise
+        tracing = run_replicate.trace(words, index, traced)
+        if any(jax.typeof(c).sharding.mesh.explicit_axes for c in tracing.jaxpr.consts):
             raise ValueError(
                 "replicate closes over an array on a mesh with Explicit axes, which jax.shard_map "
                 "does not support. Pass it as a design value, or convert it with np.asarray."
-            ) from error
-        self._run_replicate, self.trace = run_replicate, tracing.jaxpr
+            )
+        self._run_chunk = jax.jit(jax.vmap(run_replicate, (None, 0, None)))
+        self.trace = tracing.jaxpr
         self.outputs = {name: (out.shape, out.dtype) for name, out in tracing.out_info.items()}
-        return compute_fingerprint(tracing)
+        fingerprint = compute_fingerprint(tracing)
+        # Only a batched trace shows the code of a `custom_vmap` rule.
+        if fingerprint.has_batching_rule:
+            return compute_fingerprint(tracing, self._trace_chunk(2))
+        return fingerprint
+
+    def _trace_chunk(self, chunk_size: int) -> jax.stages.Traced:
+        words, _, _, traced = self._example
+        return self._run_chunk.trace(words, np.zeros(chunk_size, np.uint32), traced)
 
     def _require_repeatable_trace(self, replicate: Replicate, static: Condition) -> None:
         """Trace again: a draw from NumPy or Python is a constant that differs between traces."""
@@ -204,50 +232,63 @@ class Program:
                 "differ. JAX traces once, so all replicates would share one draw. Draw from the "
                 "key with jax.random or jt.random, and create fixed arrays outside replicate."
             )
-        _repeatable_fingerprints.append(fingerprint)
+        self._history.is_repeatable = True
 
-    def _compile_chunk(self, chunk_size: int) -> None:
-        started, self.chunk_size = time.perf_counter(), chunk_size
-        chunk_count = math.ceil(self._n_replicates / self.step_size) * len(self._devices)
-        options = hardware.choose_compiler_options(
-            chunk_count, chunk_size * self._array_bytes, self._devices
-        )
-        # A new function, so that JAX does not reuse the trace of another chunk size.
-        sharded = self._jit_on_mesh(
-            functools.partial(self._run_steps), PartitionSpec(None, "device")
-        )
+    @contextlib.contextmanager
+    def _measure_compile_time(self) -> Iterator[None]:
+        started = time.perf_counter()
         try:
-            with jax.enable_x64(self._x64):
-                traced = sharded.trace(*self._example)
-                self._compiled = _compile_cached(traced, options, self._devices)
-        except jax.errors.JaxRuntimeError as error:
+            with pause_garbage_collection():
+                yield
+        finally:
             self.compile_seconds += time.perf_counter() - started
+
+    def _finish_compilation(self) -> None:
+        self.start_compilation()
+        try:
+            with self._measure_compile_time():
+                self._compiled = cast(Future, self._compilation).result()
+        except jax.errors.JaxRuntimeError as error:
             self._halve_chunk(error)
             return
-        self.compile_seconds += time.perf_counter() - started
+        self._history.chunk_size = self.chunk_size
         # Not every backend reports its memory.
-        memory: Any = self._compiled.memory_analysis()
+        memory = self._compiled.memory_analysis()
         self.call_bytes = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
+
+    def _recompile(self, chunk_size: int) -> None:
+        self.chunk_size, self._compilation = chunk_size, None
+        self._finish_compilation()
 
     def _halve_chunk(self, error: Exception) -> None:
         """Recover from exhausted memory: libraries allocate workspaces that XLA does not report."""
-        if "RESOURCE_EXHAUSTED" not in str(error) or self.chunk_size == 1:
+        if not _OUT_OF_MEMORY.search(str(error)) or self.chunk_size == 1:
             raise error
-        self._compile_chunk(math.ceil(self.chunk_size / 2))
+        self._recompile(math.ceil(self.chunk_size / 2))
 
-    def _jit_on_mesh(self, function: Callable, out_specs: PartitionSpec) -> Any:
+    def _trace_steps(self) -> jax.stages.Traced:
+        # A new function, so that JAX does not reuse the trace of another chunk size.
+        run_steps = functools.partial(self._run_steps)
+        if len(self._devices) == 1:
+            # Without a mesh, the traces of the replicate and of plain calls are reused.
+            sharding = SingleDeviceSharding(self._devices[0])
+            return jax.jit(run_steps, out_shardings=sharding).trace(*self._example)
         mesh = Mesh(np.array(self._devices), ("device",))
-        specs: dict[str, Any] = {"in_specs": PartitionSpec(), "out_specs": out_specs}
-        return jax.jit(jax.shard_map(function, mesh=mesh, check_vma=False, **specs))
+        specs: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(None, "device")}
+        sharded = jax.shard_map(run_steps, mesh=mesh, check_vma=False, **specs)
+        return jax.jit(sharded).trace(*self._example)
 
     def _run_steps(
         self, words: Array, first: Array, n_steps: Array, traced: dict[str, Array]
     ) -> dict[str, Array]:
-        offsets = lax.axis_index("device") * self.chunk_size + jnp.arange(self.chunk_size)
+        device_index = lax.axis_index("device") if len(self._devices) > 1 else 0
+        offsets = device_index * self.chunk_size + jnp.arange(self.chunk_size)
+        is_cpu = hardware.is_cpu(self._devices)
+        run_chunk = serialize_svd(self._run_chunk) if is_cpu else self._run_chunk
 
         def run_step(step: Array, outputs: dict[str, Array]) -> dict[str, Array]:
             indices = first + (step * self.step_size + offsets).astype(np.uint32)
-            chunk = jax.vmap(self._run_replicate, (None, 0, None))(words, indices, traced)
+            chunk = run_chunk(words, indices, traced)
             return {name: outputs[name].at[step].set(chunk[name]) for name in outputs}
 
         empty = {

@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,14 +22,14 @@ from jaxtensor.montecarlo.design import (
     hash_value,
 )
 from jaxtensor.montecarlo.fingerprint import get_versions
-from jaxtensor.montecarlo.hardware import as_devices, describe_devices
+from jaxtensor.montecarlo.hardware import as_devices, describe_devices, is_cpu
 from jaxtensor.montecarlo.hosts import Hosts
 from jaxtensor.montecarlo.program import Program, Replicate, clear_mesh
 from jaxtensor.montecarlo.result import Result
 from jaxtensor.montecarlo.schedule import Runner
 from jaxtensor.montecarlo.storage.directory import StudyDirectory, resume_study
 from jaxtensor.montecarlo.storage.manifest import Manifest
-from jaxtensor.montecarlo.table import Outputs, count_replicates
+from jaxtensor.montecarlo.table import Outputs, Span, count_replicates
 
 _MAX_REPLICATES = 2**31 - 1
 
@@ -50,7 +51,7 @@ def simulate(
 
     A replicate's key depends only on the seed, its condition's values and its index. Chunk size,
     devices and the other conditions change the results by rounding at most. A later call with an
-    equal trace reuses the executable.
+    equal trace reuses the executable. A short study on a CPU runs with NumPy, without compiling.
 
     Parameters
     ----------
@@ -112,7 +113,6 @@ def simulate(
         for indices in groups.values():
             program = Program(replicate, conditions[indices[0]], *layout)
             runners.append(Runner(program, indices, conditions, seed, is_common))
-        trace_seconds = time.perf_counter() - started
         outputs = _get_common_outputs(runners)
         study = Manifest(seed, conditions, outputs, x64, n_replicates, is_common)
         table, writer = study.build_table(n_replicates), None
@@ -133,16 +133,36 @@ def simulate(
             disable=is_hidden,
         )
         stack.enter_context(bar)
-        for runner in runners:
-            served = set(runner.condition_indices)
-            for spans in hosts.fill(table, runner, [s for s in missing if s.condition in served]):
+        for runner, spans in _prepare_in_turn(runners, missing, is_cpu(devices)):
+            for filled in hosts.fill(table, runner, spans):
                 if writer:
-                    writer.add(spans)
-                bar.update(count_replicates(spans))
-    compile_seconds = trace_seconds + sum(runner.program.compile_seconds for runner in runners)
+                    writer.add(filled)
+                bar.update(count_replicates(filled))
+    compile_seconds = sum(runner.program.compile_seconds for runner in runners)
     run_seconds = time.perf_counter() - started - compile_seconds
     timings, device = (compile_seconds, run_seconds), describe_devices(devices)
     return Result(table.values, conditions, seed, *timings, x64, device, is_common)
+
+
+def _prepare_in_turn(
+    runners: Sequence[Runner], missing: Sequence[Span], should_overlap: bool
+) -> Iterator[tuple[Runner, list[Span]]]:
+    """Yield each runner that has work, with its spans, and then release its executable.
+
+    With `should_overlap`, the next one compiles meanwhile. On an accelerator that would disturb the
+    timings by which XLA selects its kernels.
+    """
+    jobs = []
+    for runner in runners:
+        condition_indices = set(runner.condition_indices)
+        if spans := [span for span in missing if span.condition in condition_indices]:
+            jobs.append((runner, spans))
+    unprepared = (runner for runner, _ in jobs)
+    for index, job in enumerate(jobs):
+        for runner in itertools.islice(unprepared, 2 if should_overlap and index == 0 else 1):
+            runner.prepare()
+        yield job
+        job[0].program.release()
 
 
 def _describe_code(runners: Sequence[Runner], condition_ids: Sequence[str]) -> dict[str, Any]:

@@ -3,12 +3,13 @@
 import functools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
 
+from jaxtensor.core.interpreter.cost import BudgetExceededError
 from jaxtensor.montecarlo.design import Condition, derive_stream, split_condition
 from jaxtensor.montecarlo.program import Program
 from jaxtensor.montecarlo.table import Span, count_replicates
@@ -40,6 +41,12 @@ class Runner:
 
         self._get_arguments = get_arguments
 
+    def prepare(self) -> None:
+        """Trace the batched program and, unless NumPy will evaluate it, start its compilation."""
+        self.program.choose_route(len(self.condition_indices))
+        if not self.program.evaluator:
+            self.program.start_compilation()
+
     def estimate_capacity(self, seconds: float) -> int:
         """Return about how many replicates run in that time, in whole steps for every worker."""
         self.program.compile()
@@ -50,6 +57,7 @@ class Runner:
 
         One JAX CPU device runs the calls of one thread in turn, so each core gets a thread.
         """
+        spans = yield from self._evaluate(spans)
         if not spans:
             return
         self.program.compile()
@@ -69,6 +77,20 @@ class Runner:
                 yield from (call.result() for call in done)
         finally:
             workers.shutdown(cancel_futures=True)
+
+    def _evaluate(self, spans: Sequence[Span]) -> Generator[Block, None, Sequence[Span]]:
+        """Yield the chunks that NumPy evaluates within its budget, and return the other spans."""
+        if not (evaluator := self.program.evaluator):
+            return spans
+        for index, (condition, start, stop) in enumerate(spans):
+            for first in range(start, stop, evaluator.chunk_size):
+                span = Span(condition, first, min(first + evaluator.chunk_size, stop))
+                try:
+                    outputs = self.program.run(*self._get_arguments(condition), first, span.size)
+                except BudgetExceededError:
+                    return [Span(condition, first, stop), *spans[index + 1 :]]
+                yield span, outputs
+        return []
 
     def _split_into_calls(self, spans: Sequence[Span]) -> Iterator[Span]:
         program, remaining = self.program, count_replicates(spans)

@@ -18,6 +18,7 @@ def count_mappings():
     return Path("/proc/self/maps").read_bytes().count(b"\n")
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_executables_are_bounded_and_user_caches_are_kept(monkeypatch):
     monkeypatch.setattr(executables, "MAX_CACHED_OPERATIONS", 150)
@@ -27,12 +28,11 @@ def test_executables_are_bounded_and_user_caches_are_kept(monkeypatch):
     executables.release_executables()
     counts = [count_mappings()]
     for size in range(5, 13):
-        jt.hosvd(np.random.default_rng(0).normal(size=(size, 4)), 2)
+        with executables.select_route("compiled"):
+            jt.hosvd(np.random.default_rng(0).normal(size=(size, 4)), 2)
         counts.append(count_mappings())
     steps = np.diff(counts)
-    assert (
-        steps.min() < 0 and counts[-1] - counts[1] < steps[1:].clip(min=0).sum() / 2 + steps.max()
-    )
+    assert steps[:3].min() > 50 and steps[-2:].sum() < 20
     user_function(1.0)
     assert len(traces) == 1
 

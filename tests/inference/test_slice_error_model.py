@@ -8,6 +8,7 @@ from jax.flatten_util import ravel_pytree
 
 import jaxtensor as jt
 from jaxtensor.core.data.source import Dense
+from jaxtensor.core.executables import release_executables
 from jaxtensor.inference.slices import error_model
 from jaxtensor.inference.slices.units import Units
 from tests.support.model_cases import sample_model_and_data
@@ -50,7 +51,7 @@ def test_quadratic_approximation_preserves_covariance(estimator, axis, float64, 
     units = Units(np.arange(tensor.shape[axis]), axis, tensor.shape[axis])
     approximate = error_model.compute_sandwich(source, fit, units)
     monkeypatch.setattr(error_model, "MIN_QUADRATIC_APPROXIMATION_SIZE", tensor.size + 1)
-    error_model.compute_sandwich.clear_cache()
+    release_executables()
     exact = error_model.compute_sandwich(source, fit, units)
     approximate, exact = ravel_pytree(approximate)[0], ravel_pytree(exact)[0]
     assert 0 < jnp.linalg.norm(approximate - exact) < 1e-7 * jnp.linalg.norm(exact)

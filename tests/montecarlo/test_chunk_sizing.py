@@ -11,6 +11,7 @@ from jaxtensor.montecarlo.program import Program
 
 FREE_BYTES = 50_000_000
 DESIGN_MATRIX = np.ones((100, 5000), np.float32)
+pytestmark = pytest.mark.usefixtures("compiled_route")
 
 
 def sample_mean(key):

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 import jaxtensor as jt
 from jaxtensor.core.kernels import run_until_converged
-from jaxtensor.montecarlo import hardware, program
+from jaxtensor.montecarlo import cache, hardware
 
 OFFSET = 1.0
+pytestmark = pytest.mark.usefixtures("compiled_route")
 
 
 @pytest.fixture
@@ -111,8 +112,8 @@ def test_changed_output_name_takes_effect():
 @pytest.mark.integration
 def test_cache_is_bounded_and_cleared_with_jax_caches(compile_spy):
     simulate_value(jnp.exp)
-    for index in range(program._MAX_EXECUTABLES):
-        program._get_cache_entry((index,))
+    for index in range(cache.MAX_EXECUTABLES):
+        cache._get_cache_entry((index,))
     simulate_value(jnp.exp)
     jax.clear_caches()
     simulate_value(jnp.exp)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxtensor as jt
+from jaxtensor.core.executables import select_route
 from jaxtensor.montecarlo.program import Program
 from tests.support.device_study import DESIGN, N_REPLICATES, replicate
 from tests.support.processes import run_processes
@@ -16,7 +17,8 @@ pytestmark = pytest.mark.integration
 
 @pytest.fixture(scope="module")
 def expected():
-    return jt.simulate(replicate, DESIGN, n_replicates=N_REPLICATES, seed=1)
+    with select_route("compiled"):
+        return jt.simulate(replicate, DESIGN, n_replicates=N_REPLICATES, seed=1)
 
 
 @pytest.fixture

@@ -35,7 +35,8 @@ def check_mesh_settings():
         results.append(jt.simulate(add_values, sharded, **options))
         np.testing.assert_allclose(results[1].replay(add_values, 0, 3)["x"], expected[0, 3], 1e-6)
         assert jax.sharding.get_mesh() == mesh
+        model = build_condition(np.asarray)["model"]
         with pytest.raises(ValueError, match="Pass it as a design value"):
-            jt.simulate(lambda key: add_values(key, **sharded), **options)
+            jt.simulate(lambda key: add_values(key, sharded["offset"], model), **options)
     for result in results:
         np.testing.assert_allclose(result["x"], expected, rtol=1e-6)

@@ -9,9 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core.primitives import convert_element_type_p
 
 KEY_IMPLEMENTATION = "threefry2x32"
 _KEY_DTYPE_NAME = "key<fry>"
+_PYTHON_TYPES: dict[str, Any] = {"i": int, "f": float, "c": complex}
 
 
 class UnsupportedProgramError(Exception):
@@ -54,18 +56,27 @@ def convert_to_numpy(value: Any, aval: Any) -> Any:
 
 def convert_to_jax(values: list[Any], avals: list[Any]) -> list[Any]:
     """Return JAX arrays that share no memory with `values`."""
-    arrays = jax.device_put(list(map(_copy_for_jax, values, avals)))
-    return [
-        jax.random.wrap_key_data(array, impl=KEY_IMPLEMENTATION) if is_key(aval.dtype) else array
-        for array, aval in zip(arrays, avals, strict=True)
-    ]
+    return list(map(_restore_type, jax.device_put(list(map(_copy, values, avals))), avals))
 
 
-def _copy_for_jax(value: Any, aval: Any) -> Any:
+def _copy(value: Any, aval: Any) -> Any:
     if is_key(aval.dtype):
         return unpack_key(value).copy()
-    # Only a Python number keeps a weak type.
-    if aval.weak_type and not aval.shape:
-        if jax.typeof(number := value.item()).dtype == aval.dtype:
-            return number
-    return np.array(value, order="C")
+    # A Python number has a weak type, without the compilation that a conversion takes.
+    return value.item() if _is_weak(aval) and not aval.shape else np.array(value, order="C")
+
+
+def _restore_type(array: jax.Array, aval: Any) -> jax.Array:
+    if is_key(aval.dtype):
+        return jax.random.wrap_key_data(array, impl=KEY_IMPLEMENTATION)
+    if aval.shape and _is_weak(aval):
+        return convert_element_type_p.bind(
+            array, new_dtype=aval.dtype, weak_type=True, sharding=None
+        )
+    return array
+
+
+def _is_weak(aval: Any) -> bool:
+    """Whether `aval` is the weak type of a Python number."""
+    python_type = _PYTHON_TYPES.get(aval.dtype.kind) if aval.weak_type else None
+    return python_type is not None and jax.dtypes.canonicalize_dtype(python_type) == aval.dtype

@@ -37,7 +37,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cbrt": np.cbrt,
     "ceil": np.ceil,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
-    "conj": np.conj,
     "cos": np.cos,
     "cosh": np.cosh,
     "exp": np.exp,
