@@ -73,7 +73,7 @@ def compute_indexing(x, y, i, j):
         lax.dynamic_update_slice(x, y[:2, :1], (start, -start, start)),
         jax.vmap(lambda x, k: lax.dynamic_slice(x, (k, -k), (2, 3)))(x, i[:, 0, 0]),
         jax.vmap(lambda x, k: lax.dynamic_update_slice(x, y[0, :2], (k, k)))(x, i[:, 0, 0]),
-        jnp.take_along_axis(x, j, 1),
+        [jnp.take_along_axis(x, j, 1), start % j[0, 0, 0], lax.rem(start, j[0, 0, 0])],
     ]
     for mode in "clip", "fill":
         results += [x.at[rows, :, columns].get(mode=mode), x.at[:, i[0]].get(mode=mode)]

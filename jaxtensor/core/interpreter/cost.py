@@ -7,10 +7,10 @@ Only the ratios of its constants matter. They were fitted on one x86-64 machine.
 import math
 from typing import Any
 
-_CALL_SECONDS, _VIEW_SECONDS, _INDEXING_SECONDS, _LAPACK_SECONDS = 1.6e-6, 0.6e-6, 25e-6, 8e-6
-_SECONDS_PER_BYTE, _SECONDS_PER_MULTIPLY_ADD = 0.12e-9, 0.08e-9
+_CALL_SECONDS, _VIEW_SECONDS, _INDEXING_SECONDS, _LAPACK_SECONDS = 3e-6, 1.2e-6, 30e-6, 8e-6
+_SECONDS_PER_BYTE, _SECONDS_PER_MULTIPLY_ADD = 0.17e-9, 0.06e-9
 _SECONDS_PER_PRODUCT_IN_BATCH = 0.1e-6
-_FIXED_COMPILE_SECONDS, _COMPILE_SECONDS_PER_OPERATION = 0.03, 2.5e-3
+_FIXED_COMPILE_SECONDS, _COMPILE_SECONDS_PER_OPERATION = 0.05, 5e-3
 # Primitives whose NumPy result shares its operand's memory.
 VIEWS = {"broadcast_in_dim", "optimization_barrier", "reshape", "slice", "squeeze", "transpose"}
 # The cost for each byte, relative to an addition.
@@ -22,7 +22,7 @@ _RELATIVE_COSTS = {
     **dict.fromkeys(["igamma", "igammac", "regularized_incomplete_beta"], 400),
 }
 # Multiply-adds of a factorisation, relative to a matrix product of the same size.
-_FACTORIZATIONS = {"cholesky": 1, "lu": 2, "triangular_solve": 2, "qr": 8, "eigh": 30, "svd": 60}
+_FACTORIZATIONS = {"cholesky": 0.3, "lu": 0.7, "triangular_solve": 2, "qr": 8, "eigh": 30, "svd": 60}
 
 
 class BudgetExceededError(Exception):
@@ -55,7 +55,8 @@ def estimate_run_seconds(equation: Any) -> tuple[float, float]:
     if name in _FACTORIZATIONS:
         *batch, rows, columns = operands[-1].shape
         size = rows * columns * min(operands[0].shape[-2:]) * _FACTORIZATIONS[name]
-        seconds = _LAPACK_SECONDS + (size + 100 * rows * columns) * _SECONDS_PER_MULTIPLY_ADD
+        entry_count = math.prod(operands[0].shape[-2:])
+        seconds = _LAPACK_SECONDS + (size + 30 * entry_count) * _SECONDS_PER_MULTIPLY_ADD
         return _CALL_SECONDS, math.prod(batch) * seconds
     is_lookup = name in ("gather", "dynamic_slice")
     byte_count = sum(map(count_bytes, [result, *operands[is_lookup:]]))

@@ -14,9 +14,9 @@ from jaxtensor.core.interpreter.cost import BudgetExceededError, Meter
 from jaxtensor.core.interpreter.graph import Graph, Operation
 from jaxtensor.core.interpreter.values import convert_to_jax, convert_to_numpy
 
-# Evaluation may take this fraction of the compile time, which bounds the time lost if the program
-# is compiled after all.
-BUDGET_FRACTION = 0.35
+# Evaluation may take these fractions of the compile time, which bound the time that is lost if the
+# code is compiled after all: for all calls of a program, and for a loop within one call.
+_PROGRAM_BUDGET_FRACTION, _LOOP_BUDGET_FRACTION = 0.25, 0.45
 # A loop that is compiled alone adds a dispatch to every later call, so it must be this slow.
 _MIN_LOOP_BUDGET_SECONDS = 0.2
 # NumPy stores the intermediate values that XLA fuses. Compiling takes about this much memory.
@@ -65,7 +65,7 @@ class Program:
         """Whether one more evaluation would exceed the budget."""
         size = self._evaluator.size
         seconds = self._evaluator.meter.seconds + size.overhead_seconds + size.work_seconds
-        budget = BUDGET_FRACTION * cost.estimate_compile_seconds(self._uncompiled_count)
+        budget = _PROGRAM_BUDGET_FRACTION * cost.estimate_compile_seconds(self._uncompiled_count)
         return seconds > budget or not self.fits_memory
 
     def charge(self, seconds: float) -> None:
@@ -99,7 +99,7 @@ class Program:
 
     def _compile_when_slow(self, operation: Operation, step: Step) -> Callable[..., Any]:
         compile_seconds = cost.estimate_compile_seconds(step.size.operation_count)
-        budget = max(BUDGET_FRACTION * compile_seconds, _MIN_LOOP_BUDGET_SECONDS)
+        budget = max(_LOOP_BUDGET_FRACTION * compile_seconds, _MIN_LOOP_BUDGET_SECONDS)
         run_compiled = None
 
         def run_loop(*operands: Any) -> Any:

@@ -93,7 +93,12 @@ def _build_divide(equation: Any) -> Callable[..., Any]:
 def _build_remainder(equation: Any) -> Callable[..., Any]:
     if equation.outvars[0].aval.dtype.kind == "f":
         return np.fmod
-    return lambda x, y: np.where(y == 0, x, np.fmod(x, y))
+
+    def compute_remainder(x: Any, y: Any) -> Any:
+        is_positive_scalar = not x.ndim and not y.ndim and x >= 0 and y > 0
+        return x % y if is_positive_scalar else np.where(y == 0, x, np.fmod(x, y))
+
+    return compute_remainder
 
 
 def _build_power(equation: Any) -> Callable[..., Any]:

@@ -19,22 +19,34 @@ _SCATTER_UFUNCS: dict[str, Any] = {
 }
 
 
-def _get_window(shape: Sequence[int], starts: Sequence[Any], sizes: Sequence[int]) -> tuple:
-    window = []
-    for length, start, size in zip(shape, starts, sizes, strict=True):
-        first = min(max(int(start), 0), length - size)
-        window.append(slice(first, first + size))
-    return tuple(window)
+def _build_window_index(equation: Any, sizes: Sequence[int]) -> Callable[[Sequence[Any]], tuple]:
+    """Return a function from a start for each axis to the index of the clamped window."""
+    pairs = enumerate(zip(equation.invars[0].aval.shape, sizes, strict=True))
+    partial_axes = [(axis, size, length - size) for axis, (length, size) in pairs if size < length]
+    whole = [slice(None)] * len(sizes)
+
+    def get_index(starts: Sequence[Any]) -> tuple:
+        index = whole.copy()
+        for axis, size, limit in partial_axes:
+            start = int(starts[axis])
+            start = 0 if start < 0 else limit if start > limit else start
+            index[axis] = slice(start, start + size)
+        return tuple(index)
+
+    return get_index
 
 
 def _build_dynamic_slice(equation: Any, *, slice_sizes: Sequence[int]) -> Callable[..., Any]:
-    return lambda x, *starts: x[_get_window(x.shape, starts, slice_sizes)]
+    get_index = _build_window_index(equation, slice_sizes)
+    return lambda x, *starts: x[get_index(starts)]
 
 
 def _build_dynamic_update(equation: Any) -> Callable[..., Any]:
+    get_index = _build_window_index(equation, equation.invars[1].aval.shape)
+
     def update_window(x: Any, update: Any, *starts: Any) -> np.ndarray:
         result = np.array(x)
-        result[_get_window(x.shape, starts, update.shape)] = update
+        result[get_index(starts)] = update
         return result
 
     return update_window
@@ -93,6 +105,14 @@ def _build_gather(
             values = np.where(is_valid, values, np.array(fill_value, result.dtype))
         return values.reshape(shape).transpose(permutation)
 
+    # Whole slices along one axis are the common case, which `take` reads twenty times faster.
+    operand, axis = equation.invars[0].aval, numbers.start_index_map[0]
+    is_whole = tuple(slice_sizes) == (*operand.shape[:axis], 1, *operand.shape[axis + 1 :])
+    batch = range(axis, axis + len(windows.batch_shape))
+    keeps_order = numbers.offset_dims == tuple(k for k in range(result.ndim) if k not in batch)
+    is_take = numbers.collapsed_slice_dims == numbers.start_index_map == (axis,)
+    if is_take and is_whole and keeps_order and not is_filled and not batch_axes[0]:
+        return lambda x, indices: x.take(indices[..., 0], axis, mode="clip")
     return gather
 
 

@@ -57,8 +57,14 @@ def _build_triangular_solve(
     unit_diagonal: bool,
 ) -> Callable[..., Any] | None:
     trsm = _get_routine("trsm", equation)
-    options = not left_side, lower, transpose_a, unit_diagonal
-    return _map_over_batch(equation, lambda matrix, right: [trsm(1, matrix, right, *options)])
+
+    def solve(matrix: np.ndarray, right: np.ndarray) -> Sequence[np.ndarray]:
+        # The transpose of a matrix in C order is in the Fortran order that BLAS reads.
+        flip = matrix.flags.c_contiguous
+        options = not left_side, lower != flip, transpose_a != flip, unit_diagonal
+        return [trsm(1, matrix.T if flip else matrix, right, *options)]
+
+    return _map_over_batch(equation, solve)
 
 
 def _build_lu(equation: Any) -> Callable[..., Any] | None:
