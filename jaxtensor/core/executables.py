@@ -5,24 +5,29 @@ a jitted function. Each takes hundreds of memory mappings, and Linux aborts a pr
 each signature gets a jitted function of its own, and the least recently used ones are dropped.
 """
 
-import collections
 import contextlib
 import functools
 import gc
 import inspect
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.core import Tracer
 from jax.extend.backend import register_backend_cache
 from jax.extend.core import take_current_trace
+from jax.sharding import get_abstract_mesh
 
 from jaxtensor.core.interpreter.program import Program
 from jaxtensor.core.interpreter.values import UnsupportedProgramError
+from jaxtensor.core.manual_axes import call_on_shard, is_varying
 
 # In functions traced and kernels lowered. Each takes up to about 8 mappings.
 MAX_CACHED_OPERATIONS = 5000
+# Eviction sorts the entries, so it leaves room for more than one operation.
+_RETAINED_FRACTION = 0.9
 # What an evaluated call costs beside its operations: in all, and for each argument and result.
 _CALL_SECONDS, _SECONDS_PER_ARRAY = 4e-4, 5e-5
 ROUTES = ("automatic", "evaluated", "compiled")
@@ -31,26 +36,56 @@ ROUTES = ("automatic", "evaluated", "compiled")
 class _Entry:
     """One function at one signature."""
 
-    def __init__(self, function: Callable, options: dict[str, Any]) -> None:
-        # JAX's caches refer weakly to this wrapper, so they release its executables with the entry.
-        self.jitted = jax.jit(_prepare_for_tracing(function), **options)
-        self.operation_count, self.is_compiled = 0, False
+    def __init__(self, function: Callable, static: tuple) -> None:
+        def trace(*arguments: Any, **keywords: Any) -> Any:
+            record_operation()
+            values = list(arguments)
+            for position, value in reversed(static):
+                if isinstance(position, str):
+                    keywords[position] = value
+                else:
+                    values.insert(position, value)
+            return allow_rank_promotion(function)(*values, **keywords)
+
+        trace.__name__ = trace.__qualname__ = function.__name__
+        # JAX's caches refer weakly to `trace`, so they release its executables with the entry.
+        self.jitted = jax.jit(trace)
+        self.operation_count, self.last_use, self.is_compiled = 0, 0, False
         self.jaxpr: Any = None
         self.program: Program | None = None
         self.lock = threading.Lock()
 
 
 class _Cache:
-    """The entries, from the least to the most recently used."""
+    """The entries by signature. Reading takes no lock, since every call does it."""
 
     def __init__(self) -> None:
-        self.entries: collections.OrderedDict[Any, _Entry] = collections.OrderedDict()
-        self.operation_count, self.lock, self.route = 0, threading.RLock(), "automatic"
+        self.entries: dict[Any, _Entry] = {}
+        self.latest: _Entry | None = None
+        self.clock, self.route = itertools.count(), "automatic"
+        self._operation_count, self._lock = 0, threading.RLock()
+
+    def add(self, key: Any, entry: _Entry) -> _Entry:
+        with self._lock:
+            return self.entries.setdefault(key, entry)
+
+    def record_operation(self) -> None:
+        with self._lock:
+            if self.latest is None:
+                return
+            self.latest.operation_count += 1
+            self._operation_count += 1
+            if self._operation_count <= MAX_CACHED_OPERATIONS:
+                return
+            self._operation_count = sum(entry.operation_count for entry in self.entries.values())
+            for key in sorted(self.entries, key=lambda key: self.entries[key].last_use):
+                if self._operation_count <= _RETAINED_FRACTION * MAX_CACHED_OPERATIONS:
+                    break
+                self._operation_count -= self.entries.pop(key).operation_count
 
     def cache_clear(self) -> None:
-        with self.lock:
-            self.entries.clear()
-            self.operation_count = 0
+        with self._lock:
+            self.entries, self.latest, self._operation_count = {}, None, 0
 
 
 _cache = _Cache()
@@ -78,24 +113,36 @@ def jit(
     names = [static_argnames] if isinstance(static_argnames, str) else static_argnames
     names = (*names, *(parameters[number] for number in numbers))
     positions = sorted(map(parameters.index, names), reverse=True)
-    options = {"static_argnums": positions, "static_argnames": names}
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        dynamic, named = list(arguments), dict(keywords)
-        static = [dynamic.pop(k) for k in positions if k < len(arguments)]
-        static += [(name, named.pop(name)) for name in names if name in named]
+        dynamic, named, static = arguments, keywords, ()
+        if names:
+            dynamic, named, static = _split_static(arguments, keywords, positions, names)
         leaves, structure = jax.tree_util.tree_flatten((dynamic, named))
         types = [(x.shape, x.dtype) if hasattr(x, "shape") else type(x) for x in leaves]
-        key = function, structure, jax.enable_x64.value, *static, *types
-        with _cache.lock:
-            entry = _cache.entries.pop(key, None) or _Entry(function, options)
-            _cache.entries[key] = entry
-        if entry.is_compiled or not _is_plain_cpu_call(leaves):
-            return entry.jitted(*arguments, **keywords)
-        return _run_plain_call(entry, leaves, arguments, keywords)
+        key = function, static, structure, jax.enable_x64.value, *types
+        entry = _cache.entries.get(key) or _cache.add(key, _Entry(function, static))
+        entry.last_use, _cache.latest = next(_cache.clock), entry
+        is_traced = any(issubclass(kind, Tracer) for kind in set(map(type, leaves)))
+        if is_traced and get_abstract_mesh().manual_axes and any(map(is_varying, leaves)):
+            return call_on_shard(entry.jitted, dynamic, named)
+        if entry.is_compiled or is_traced or not _is_plain_cpu_call(leaves):
+            return entry.jitted(*dynamic, **named)
+        return _run_plain_call(entry, leaves, dynamic, named)
 
     return call
+
+
+def _split_static(
+    arguments: tuple, keywords: dict, positions: list[int], names: Sequence[str]
+) -> tuple[tuple, dict, tuple]:
+    """Return the dynamic arguments and keywords, and (position or name, value) for the others."""
+    dynamic, named = list(arguments), dict(keywords)
+    static: list[tuple] = [(k, dynamic.pop(k)) for k in positions if k < len(arguments)]
+    if named:
+        static += [(name, named.pop(name)) for name in names if name in named]
+    return tuple(dynamic), named, tuple(static)
 
 
 def _run_plain_call(entry: _Entry, leaves: list, arguments: tuple, keywords: dict) -> Any:
@@ -137,35 +184,26 @@ def can_evaluate() -> bool:
 
 
 def _is_plain_cpu_call(leaves: list) -> bool:
-    """Whether no transformation is active, and no argument was placed on another device."""
+    """Whether no transformation is active, and no concrete argument is on another device."""
     with take_current_trace() as trace:
         if trace is not _EAGER_TRACE:
             return False
-    if not can_evaluate() or not jax.sharding.get_abstract_mesh().empty:
+    if not can_evaluate() or not get_abstract_mesh().empty:
         return False
-    default = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    default = {jax.local_devices()[0]}
     arrays = (leaf for leaf in leaves if isinstance(leaf, jax.Array))
-    return all(not isinstance(x, jax.core.Tracer) and x.sharding == default for x in arrays)
-
-
-def _prepare_for_tracing(function: Callable) -> Callable:
-    @functools.wraps(function)
-    def trace(*arguments: Any, **keywords: Any) -> Any:
-        record_operation()
-        return allow_rank_promotion(function)(*arguments, **keywords)
-
-    return trace
+    return all(x.devices() == default and jax.typeof(x).sharding.mesh.empty for x in arrays)
 
 
 def allow_rank_promotion(function: Callable) -> Callable:
-    """Let `function` broadcast as NumPy does, whatever the caller's `jax_numpy_rank_promotion`.
+    """Let `function` promote ranks and types by JAX's defaults, whatever the caller's settings.
 
     A custom derivative or batching rule needs this itself, since JAX calls it after tracing.
     """
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        with jax.numpy_rank_promotion("allow"):
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             return function(*arguments, **keywords)
 
     return call
@@ -207,13 +245,8 @@ def register_cache(clear: Callable[[], None]) -> None:
 
 
 def record_operation() -> None:
-    """Charge the latest entry for a new operation, and drop the oldest ones if the cache is full."""
-    with _cache.lock:
-        if _cache.entries:
-            next(reversed(_cache.entries.values())).operation_count += 1
-            _cache.operation_count += 1
-        while _cache.operation_count > MAX_CACHED_OPERATIONS:
-            _cache.operation_count -= _cache.entries.popitem(last=False)[1].operation_count
+    """Charge the latest call for a new operation, and evict entries if the cache is full."""
+    _cache.record_operation()
 
 
 def release_executables() -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun
 from jax.typing import DTypeLike
 
 from jaxtensor.core.executables import allow_rank_promotion
@@ -97,11 +98,13 @@ def run_bounded_while(
     accelerator finishes a batch's slowest members separately, which compiles `step` twice.
     """
     # A custom derivative sees only arguments, so whatever `step` closes over must become one.
-    traced = jax.make_jaxpr(jax.jit(step))(state)
-    jaxpr, structure = traced.jaxpr, jax.tree.structure(state)
+    traced, (leaves, structure) = jax.make_jaxpr(jax.jit(step))(state), jax.tree.flatten(state)
+    # The derivative rule outlives this trace, so it needs a jaxpr that holds none of its tracers.
+    evaluate = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
+    opened = jax.make_jaxpr(evaluate)(list(traced.consts), *leaves)
 
     def advance(constants: list, state: State) -> State:
-        leaves = jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(state))
+        leaves = jaxpr_as_fun(opened)(*constants, *jax.tree.leaves(state))
         return jax.tree.unflatten(structure, leaves)
 
     @jax.custom_jvp

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters.partial_eval import dce_jaxpr
-from jax.sharding import Mesh, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, PartitionSpec
 
 from jaxtensor.core.executables import can_evaluate, pause_garbage_collection
 from jaxtensor.core.interpreter.values import UnsupportedProgramError
@@ -79,6 +79,8 @@ class Program:
     ) -> None:
         static, traced = split_condition(condition)
         self._devices, self._x64 = devices, jax.enable_x64.value
+        is_first_device = list(devices) == jax.local_devices()[:1]
+        self._uses_default_device = is_first_device and not jax.default_device.value
         self._example = np.zeros(2, np.uint32), np.uint32(0), np.int32(0), traced
 
         self.compile_seconds, self._lock = 0.0, threading.Lock()
@@ -127,7 +129,7 @@ class Program:
 
     def choose_route(self, condition_count: int) -> None:
         """Set `evaluator`, if NumPy is expected to finish before XLA would have compiled."""
-        if not can_evaluate() or self._devices != jax.devices()[:1] or jax.process_count() > 1:
+        if not can_evaluate() or not self._uses_default_device or jax.process_count() > 1:
             return
         count = condition_count * self._n_replicates
         with self._measure_compile_time():
@@ -269,10 +271,9 @@ class Program:
     def _trace_steps(self) -> jax.stages.Traced:
         # A new function, so that JAX does not reuse the trace of another chunk size.
         run_steps = functools.partial(self._run_steps)
-        if len(self._devices) == 1:
+        if self._uses_default_device:
             # Without a mesh, the traces of the replicate and of plain calls are reused.
-            sharding = SingleDeviceSharding(self._devices[0])
-            return jax.jit(run_steps, out_shardings=sharding).trace(*self._example)
+            return jax.jit(run_steps).trace(*self._example)
         mesh = Mesh(np.array(self._devices), ("device",))
         specs: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(None, "device")}
         sharded = jax.shard_map(run_steps, mesh=mesh, check_vma=False, **specs)

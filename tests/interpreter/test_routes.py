@@ -155,6 +155,7 @@ def test_values_are_released_after_their_last_use():
 def test_least_recently_used_signature_is_evicted(monkeypatch):
     executables.release_executables()
     monkeypatch.setattr(executables, "MAX_CACHED_OPERATIONS", 3)
+    monkeypatch.setattr(executables, "_RETAINED_FRACTION", 1)
     sizes = []
     function = jit(lambda x: sizes.append(x.size) or x)
     for size in 1, 2, 3, 1, 4, 1, 3, 2:

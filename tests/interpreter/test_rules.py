@@ -104,14 +104,15 @@ def compute_reductions(x, y, i, j):
 def compute_factorizations(x, y, i, j):
     """The last member is indefinite."""
     gram = (x @ x.mT + jnp.eye(5)).at[-1, 2, 2].set(-1.0)
-    # Equal inputs give equal signs, so the eigenvectors are those of an input.
-    results = [jnp.tril(linalg.cholesky(gram)), linalg.eigh(x, symmetrize_input=False)]
+    # The signs of eigenvectors and singular vectors are arbitrary.
+    vectors, values = linalg.eigh(x, symmetrize_input=False)
+    results = [jnp.tril(linalg.cholesky(gram)), abs(vectors), values]
     for matrix in x, x[0], x[:, :3], x[:, :, :3]:
         results += [linalg.lu(matrix), linalg.svd(matrix, compute_uv=False)]
         for full in False, True:
             results += [
                 linalg.qr(matrix, full_matrices=full),
-                linalg.svd(matrix, full_matrices=full),
+                [abs(part) for part in linalg.svd(matrix, full_matrices=full)],
             ]
     for left, lower in (False, True), (True, False):
         options = {"left_side": left, "lower": lower, "transpose_a": lower, "unit_diagonal": left}

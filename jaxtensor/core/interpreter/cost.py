@@ -22,7 +22,14 @@ _RELATIVE_COSTS = {
     **dict.fromkeys(["igamma", "igammac", "regularized_incomplete_beta"], 400),
 }
 # Multiply-adds of a factorisation, relative to a matrix product of the same size.
-_FACTORIZATIONS = {"cholesky": 0.3, "lu": 0.7, "triangular_solve": 2, "qr": 8, "eigh": 30, "svd": 60}
+_FACTORIZATIONS = {
+    "cholesky": 0.3,
+    "lu": 0.7,
+    "triangular_solve": 2,
+    "qr": 8,
+    "eigh": 30,
+    "svd": 60,
+}
 
 
 class BudgetExceededError(Exception):

@@ -73,7 +73,7 @@ def _apply_flat_barrier(tangent: Array) -> Array:
 
 def materialize(function: Callable[[Any], Array], argument: Any) -> Array:
     """Fusion ignores a barrier around a result, but never crosses an unresolved branch."""
-    is_true = prevent_fusion(jnp.asarray(True))
+    is_true, function = prevent_fusion(jnp.asarray(True)), jax.jit(function)
     return lax.cond(is_true, function, lambda value: jnp.zeros_like(function(value)), argument)
 
 

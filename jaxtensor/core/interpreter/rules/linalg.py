@@ -1,4 +1,4 @@
-"""Factorisations, by the LAPACK routines that XLA calls, so that signs and failures agree.
+"""Factorisations, by the LAPACK routines that XLA calls, in the precision of their operands.
 
 A failed factorisation gives NaN in its own batch member.
 """

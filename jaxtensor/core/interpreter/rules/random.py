@@ -37,9 +37,10 @@ def _build_bits(
     equation: Any, *, bit_width: int, shape: tuple[int, ...], num_streams: int = 1
 ) -> Callable[..., Any] | None:
     def combine_words(words: np.ndarray) -> Any:
-        if bit_width == 64:
-            return words[..., 0].astype(np.uint64) << 32 | words[..., 1]
-        return (words[..., 0] ^ words[..., 1]).astype(f"uint{bit_width}")
+        first, second = words[..., 0], words[..., 1]
+        bits = first.astype(np.uint64) << 32 | second if bit_width == 64 else first ^ second
+        bits = bits.astype(f"uint{bit_width}", copy=False)
+        return [bits] if equation.primitive.multiple_results else bits
 
     return _build_encryption(shape, combine_words) if num_streams == 1 else None
 
