@@ -30,6 +30,7 @@ from benchmarks.cp_problems import (
 )
 from benchmarks.harness import describe_machine
 from benchmarks.timing import seconds, timed
+from jaxtensor.core.executables import select_route
 
 DTYPES = np.float32, np.float64
 SUCCESS_TOLERANCE, N_DRAWS, N_KEYS, N_TIMED_DRAWS, BATCH_SIZE = 1e-5, 20, 5, 3, 64
@@ -183,7 +184,8 @@ def measure_batch(problem: Problem) -> str:
         fit = fit_problem(problem, jt.random.observe(key, truth, sigma), None)
         return {"rss": fit.rss, "converged": fit.info.converged}
 
-    study = jt.simulate(replicate, {}, n_replicates=8 * BATCH_SIZE, seed=0, progress=False)
+    with select_route("compiled"):
+        study = jt.simulate(replicate, {}, n_replicates=8 * BATCH_SIZE, seed=0, progress=False)
     milliseconds = 1000 * study.run_seconds / (8 * BATCH_SIZE)
     peers = format_peers(time_peers(problem, N_TIMED_DRAWS), milliseconds)
     return f"{milliseconds:.3g} ms, {study['converged'].mean():.0%} converged; {peers}"

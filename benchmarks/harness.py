@@ -85,7 +85,9 @@ def _simulate(replicate: Callable, size: int, seconds: float) -> dict[str, Any]:
     import jax
 
     import jaxtensor as jt
+    from jaxtensor.core.executables import select_route
 
+    @select_route("compiled")
     def run(count: int, seed: int) -> Any:
         return jt.simulate(replicate, {"size": size}, n_replicates=count, seed=seed, progress=False)
 

@@ -40,6 +40,7 @@ def measure(size: int, dtype: str, n_replicates: int) -> dict[str, float]:
     from scipy import stats
 
     import jaxtensor as jt
+    from jaxtensor.core.executables import select_route
 
     jax.config.update("jax_enable_x64", dtype == "float64")
     single = jax.jit(functools.partial(replicate, size=size))
@@ -47,7 +48,7 @@ def measure(size: int, dtype: str, n_replicates: int) -> dict[str, float]:
     started = time.perf_counter()
     jax.block_until_ready(single(jax.random.key(1)))
     alone, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    result = jt.simulate(
+    result = select_route("compiled")(jt.simulate)(
         replicate, {"size": size}, n_replicates=n_replicates, seed=0, progress=False
     )
     statistics = result["statistic"][0]

@@ -13,6 +13,7 @@ import jaxtensor as jt
 from benchmarks import timing
 from benchmarks.features import FEATURES, Feature
 from benchmarks.workloads import INPUTS, Input
+from jaxtensor.core.executables import select_route
 
 WAYS = ("jit", "vmap", "grad", "study")
 BATCH = 4
@@ -51,8 +52,6 @@ def measure(
     calls |= {rival.name: functools.partial(rival.run, rank, *on_host) for rival in rivals}
     # pyttb reports on its progress, whatever it is told.
     with contextlib.redirect_stdout(None):
-        for warm_up in calls.values():
-            timing.seconds(warm_up)
         times = dict(zip(calls, timing.interleaved(list(calls.values())), strict=True))
 
     row |= {way: times[way] / (BATCH if way == "vmap" else 1) for way in calls if way in WAYS}
@@ -89,6 +88,7 @@ def _gradient(call: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[
     return functools.partial(jax.jit(jax.value_and_grad(loss)), floats, leaves)
 
 
+@select_route("compiled")
 def _study_milliseconds(feature: Feature, case: Input, plain: float) -> float:
     """Return the time of one replicate, which also draws the arguments."""
 

@@ -19,6 +19,7 @@ import tensorly.datasets as datasets
 from tensorly.decomposition import tucker
 
 import jaxtensor as jt
+from jaxtensor.core.executables import select_route
 
 UNITS = jt.IndependentSlices(0)
 POPULATION = 40_000
@@ -200,7 +201,8 @@ def speed(name: str, n_draws: int = 1000) -> Iterator[dict[str, Any]]:
         seconds = []
         for _ in range(6):
             started = time.perf_counter()
-            jax.block_until_ready(jt.infer_tucker(fit, tensor, **options))
+            with select_route("compiled"):
+                jax.block_until_ready(jt.infer_tucker(fit, tensor, **options))
             seconds.append(time.perf_counter() - started)
         row |= {f"{method} first s": seconds[0], f"{method} s": np.median(seconds[1:])}
 

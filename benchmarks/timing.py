@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from jaxtensor.core.executables import select_route
+
 _N_ROUNDS = 3
 # Idle BLAS threads spin for a moment, and would slow whichever call runs next.
 _PAUSE_SECONDS = 0.12
@@ -19,11 +21,15 @@ def seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
+@select_route("compiled")
 def interleaved(calls: Sequence[Callable[[], Any]], budget: float = 0.45) -> list[float]:
     """Return each call's median milliseconds, over about `budget` seconds of its own.
 
-    The calls take turns, so that a drift in the machine's speed leaves their ratios alone.
+    The calls take turns, so that a drift in the machine's speed leaves their ratios alone. Plain
+    calls are timed in their steady state, which is compiled.
     """
+    for call in calls:
+        seconds(call)
     times: list[list[float]] = [[] for _ in calls]
     for turn in range(1, _N_ROUNDS + 1):
         for call, own in zip(calls, times, strict=True):

@@ -1,6 +1,7 @@
 """The `jaxtensor` command, which runs the ready-made studies."""
 
 import argparse
+import contextlib
 import importlib.util
 import itertools
 import os
@@ -15,6 +16,8 @@ from jaxtensor.montecarlo.storage.directory import StudyMismatchError
 from jaxtensor.studies import STUDIES, run
 
 _MAX_CACHE_BYTES = 1 << 30
+# Earlier releases report cached CPU code as that of another processor (jax-ml/jax 38445).
+_MIN_CPU_CACHE_VERSION = 0, 11, 2
 
 
 def add_study_arguments(command: argparse.ArgumentParser) -> None:
@@ -72,14 +75,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _configure_compilation_cache(is_enabled: bool) -> None:
     """Use JAX's persistent cache. A directory that the user has configured keeps its settings."""
-    from platformdirs import user_cache_dir
+    from platformdirs import user_cache_path
 
+    is_sound = jax.default_backend() != "cpu" or jax.__version_info__ >= _MIN_CPU_CACHE_VERSION
     if not is_enabled:
         jax.config.update("jax_enable_compilation_cache", False)
-    elif jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", user_cache_dir("jaxtensor", appauthor=False))
-        jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
+    elif is_sound and jax.config.values["jax_compilation_cache_dir"] is None:
+        directory = user_cache_path("jaxtensor", appauthor=False)
+        _prune_cache(directory)
+        jax.config.update("jax_compilation_cache_dir", str(directory))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def _prune_cache(directory: Path) -> None:
+    """Delete the oldest entries beyond the limit. JAX's own limit fails after a killed write."""
+    # Another process may be pruning too.
+    with contextlib.suppress(FileNotFoundError):
+        total_bytes = 0
+        for path in sorted(directory.glob("*-cache"), key=os.path.getmtime, reverse=True):
+            total_bytes += path.stat().st_size
+            if total_bytes > _MAX_CACHE_BYTES:
+                path.unlink()
 
 
 def _run_study(options: argparse.Namespace) -> None:

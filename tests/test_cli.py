@@ -61,6 +61,7 @@ def toy_study(monkeypatch, tmp_path):
     return tmp_path / "toy"
 
 
+@pytest.mark.usefixtures("compiled_route")
 def test_interrupted_study_prints_resume_command_and_resumes(toy_study, monkeypatch, capsys):
     def interrupt(writer, spans, add=Writer.add):
         add(writer, spans)
@@ -91,21 +92,41 @@ def test_edited_study_starts_a_new_directory(toy_study, capsys):
 
 @pytest.mark.integration
 @pytest.mark.skipif(sys.platform == "win32", reason="the cache directory ignores HOME")
-def test_persistent_cache_is_reused_across_seeds_and_can_be_disabled(tmp_path):
+def test_persistent_cache_is_silent_and_used_only_where_it_is_sound(tmp_path):
     def run_command(*arguments):
-        script = "import sys, jaxtensor.cli; sys.exit(jaxtensor.cli.main())"
-        options = ["--size=4", "--replicates=2", f"--out={tmp_path / 'out'}", *arguments]
-        command = [sys.executable, "-c", script, "study", "fourth-order", *options]
-        subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], check=True)
+        script = """
+import sys
+import jax
+import jaxtensor as jt
+from jaxtensor import cli
+from jaxtensor.core.executables import select_route
+
+cli._configure_compilation_cache("--no-cache" not in sys.argv)
+with select_route("compiled"):
+    jt.simulate(lambda key: {"x": jax.random.normal(key)}, n_replicates=9, seed=len(sys.argv))
+"""
+        command = [sys.executable, "-c", script, *arguments]
+        settings = {"env": environment, "cwd": Path(__file__).parents[1], "check": True}
+        errors = subprocess.run(command, stderr=subprocess.PIPE, text=True, **settings).stderr
+        assert not errors or jax.default_backend() != "cpu"
         return sorted(tmp_path.glob("home/**/jaxtensor/*run_steps*"))
 
     environment = {name: value for name, value in os.environ.items() if "CACHE" not in name}
     environment["HOME"] = str(tmp_path / "home")
-    assert not run_command("--no-cache")
-    entries = run_command("--seed=1")
-    # JAX records access times only in a cache of bounded size.
-    assert [path.name.rpartition("-")[2] for path in entries] == ["atime", "cache"]
-    assert run_command("--seed=2") == entries
+    is_sound = jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 11, 2)
+    if is_sound:
+        assert not run_command("--no-cache")
+    entries = run_command()
+    assert len(entries) == is_sound and run_command("another seed") == entries
+
+
+def test_cache_pruning_deletes_the_oldest_entries(tmp_path, monkeypatch):
+    for age, name in enumerate(["c-cache", "a-cache", "b-cache", "notes.txt"]):
+        (tmp_path / name).write_bytes(b"1234")
+        os.utime(tmp_path / name, (0, 1000 - age))
+    monkeypatch.setattr(cli, "_MAX_CACHE_BYTES", 9)
+    cli._prune_cache(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a-cache", "c-cache", "notes.txt"]
 
 
 @pytest.mark.integration

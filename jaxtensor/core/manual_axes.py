@@ -27,7 +27,7 @@ def call_on_shard(function: Callable[..., Any], arguments: tuple, keywords: dict
     # Values kept for a derivative would leave `shard_map` typed as equal on all shards.
     @jax.checkpoint
     def call(flag: jax.Array, inputs: Any) -> Any:
-        # Selection gives each input all varying axes, so that JAX sums its gradient over the shards.
+        # Selection gives each input all varying axes, so JAX sums its gradient over the shards.
         inputs = jax.tree.map(lambda leaf: jnp.where(flag, leaf, leaf), inputs)
         invariant_type = _remove_varying_axes(jax.typeof(flag))
         arguments, keywords = jax.tree.map(functools.partial(_retype, invariant_type), inputs)
@@ -49,8 +49,11 @@ def _retype(template: Any, value: Any) -> jax.Array:
 
 
 def _infer_type(aval: Any, template: Any) -> Any:
-    fields = "shape", "dtype", "weak_type", "sharding"
-    return template.update(**{name: getattr(aval, name) for name in fields})
+    # A constant's type may have no mesh.
+    sharding = template.sharding if aval.sharding.mesh.empty else aval.sharding
+    return template.update(
+        shape=aval.shape, dtype=aval.dtype, weak_type=aval.weak_type, sharding=sharding
+    )
 
 
 _primitive = Primitive("jaxtensor_retype")

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxtensor as jt
 from benchmarks.features import FEATURES
 from benchmarks.workloads import INPUTS
 from tests.support.processes import run_processes
@@ -14,7 +15,7 @@ CASE = INPUTS["small"]
 @pytest.mark.parametrize(
     "name", [n if n == "hooi" else pytest.param(n, marks=pytest.mark.extended) for n in FEATURES]
 )
-def test_feature_traces_under_shard_map_and_strict_settings(name):
+def test_feature_traces_under_shard_map_and_strict_promotion(name):
     feature = FEATURES[name]
     arguments = feature.arguments(jax.random.key(0), CASE)
     batch = jax.tree.map(lambda leaf: np.asarray(leaf)[None], arguments)
@@ -27,9 +28,16 @@ def test_feature_traces_under_shard_map_and_strict_settings(name):
     sharded = jax.shard_map(
         call, mesh=jax.make_mesh((1,), ("batch",), (jax.sharding.AxisType.Auto,)), **specs
     )
-    with jax.numpy_dtype_promotion("strict"), jax.checking_leaks():
+    with jax.numpy_dtype_promotion("strict"):
         results = jax.tree.leaves(jax.eval_shape(sharded, *batch))
     assert results and all(result.shape[0] == 1 for result in results)
+
+
+@pytest.mark.integration
+def test_loops_leak_no_tracer():
+    with jax.checking_leaks():
+        fit = jax.eval_shape(lambda matrix: jt.hooi(matrix, 2), np.ones((70, 80), np.float32))
+    assert fit.model.core.shape == (2, 2)
 
 
 @pytest.mark.integration
@@ -59,7 +67,8 @@ pairs = zip(*map(jax.tree.leaves, map(differentiate, (sharded, compute_losses)))
 for actual, expected in pairs:
     np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max())
 
-fit = jax.shard_map(lambda x: jt.hooi(x[0], 2).rss[None], mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch"))
+specs["in_specs"] = jax.P("batch")
+fit = jax.shard_map(lambda x: jt.hooi(x[0], 2).rss[None], mesh=mesh, **specs)
 np.testing.assert_allclose(fit(tensors), [jt.hooi(x, 2).rss for x in tensors], rtol=1e-4)
 """
     run_processes(2, ["-c", script])

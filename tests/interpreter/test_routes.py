@@ -180,6 +180,6 @@ def test_short_study_is_evaluated_and_a_long_one_is_compiled(compilations):
 
 def test_study_that_proves_slow_continues_compiled(compilations):
     executables.release_executables()
-    result = jt.simulate(count_halvings, [{"limit": 0.0}, {"limit": 1e5}], n_replicates=5, seed=0)
+    result = jt.simulate(count_halvings, [{"limit": 0.0}, {"limit": 1e6}], n_replicates=5, seed=0)
     assert len(compilations) == 1
-    np.testing.assert_allclose(result["value"] - [[0], [1e5]], 0.5, atol=0.5)
+    np.testing.assert_allclose(result["value"] - [[0], [1e6]], 0.5, atol=0.5)

@@ -90,6 +90,11 @@ def test_exhausted_memory_halves_the_chunk_and_keeps_the_results(limit_chunk_siz
     np.testing.assert_allclose(actual["mean"], expected["mean"], atol=1e-14 if x64 else 1e-6)
 
 
+def test_out_of_memory_under_another_status_halves_the_chunk(limit_chunk_size):
+    limit_chunk_size(2, "INTERNAL: autotuning failed: Out of memory while trying to allocate 2GiB")
+    assert jt.simulate(sample_mean, n_replicates=8, seed=0, chunk_size=4).n_replicates == 8
+
+
 @pytest.mark.parametrize("message", ["RESOURCE_EXHAUSTED: at any size", "INTERNAL: another fault"])
 def test_unrecoverable_device_errors_propagate(limit_chunk_size, message):
     limit_chunk_size(0, message)

@@ -93,6 +93,35 @@ def test_changed_closure_takes_effect(add):
     assert simulate_value(lambda zero: add(zero, 3.0)) == 3
 
 
+def test_added_print_takes_effect(capsys):
+    simulate_value(jnp.cos)
+    simulate_value(lambda zero: jax.debug.print("marker {}", zero) or jnp.cos(zero))
+    jax.effects_barrier()
+    assert "marker" in capsys.readouterr().out
+
+
+def test_stored_study_with_a_changed_batching_rule_raises(tmp_path):
+    def simulate_stored(value, n_replicates):
+        def replicate(key):
+            return {"x": add_in_batching_rule(jax.random.key_data(key), value)}
+
+        return jt.simulate(replicate, n_replicates=n_replicates, seed=0, out=tmp_path)
+
+    simulate_stored(1, 2)
+    assert simulate_stored(1, 3).n_replicates == 3
+    with pytest.raises(ValueError, match="on_mismatch"):
+        simulate_stored(2, 4)
+
+
+def test_grown_study_reuses_its_executable(compile_spy):
+    def replicate(key):
+        return {"x": jax.random.key_data(key) + 7}
+
+    for n_replicates in 100, 1000:
+        jt.simulate(replicate, n_replicates=n_replicates, seed=0)
+    assert compile_spy.call_count == 1
+
+
 def test_changed_operation_takes_effect():
     assert simulate_value(jnp.cos) == 1
     assert simulate_value(jnp.sin) == 0

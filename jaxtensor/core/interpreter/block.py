@@ -135,7 +135,7 @@ class Block:
         return step._replace(inputs=tuple(index for index, _ in operands))
 
     def _schedule(self, steps: list[Step], retained: set[int]) -> tuple[list[tuple], int, int]:
-        """Return instructions that release each value after its last use, and the peak and final bytes."""
+        """Return instructions that release values after their last use; peak and final bytes."""
         last_uses = {index: k for k, step in enumerate(steps) for index in step.inputs}
         instructions, releases = [], collections.defaultdict(list)
         owned: dict[int, int] = {}
@@ -219,7 +219,7 @@ def _build_while(equation: Any, meter: Meter) -> tuple[Callable, Size]:
     def run_loop(*operands: Any) -> Sequence[Any]:
         state: Sequence[Any] = operands[first + second :]
         condition_values, body_values = condition.prepare(operands[:first]), None
-        # Under vmap the condition has one entry for each member, and finished members keep their state.
+        # Under vmap there is a flag for each member, and finished members keep their state.
         while (flags := condition.run(condition_values, state)[0]).any():
             body_values = body_values or body.prepare(operands[first : first + second])
             updated = body.run(body_values, state)

@@ -65,6 +65,6 @@ def _is_64_bit(dtype: Any) -> bool:
 
 
 def compile_operation(graph: Graph, operation: Operation) -> tuple[CompiledPart, Any]:
-    """Return one operation as a part, and as a function from NumPy operands to a list of results."""
+    """Return one operation as a part, and as a function from NumPy operands to its results."""
     part = CompiledPart(graph, [operation], operation.outputs)
     return part, lambda *x: part.run_on_numpy(dict(zip(operation.inputs, x, strict=True)))

@@ -24,7 +24,7 @@ MAX_PEAK_BYTES = 2**28
 
 
 class Evaluator:
-    """Runs a closed jaxpr on NumPy values, and meters the time. Raises `UnsupportedProgramError`."""
+    """Runs a closed jaxpr on NumPy values and meters it, or raises `UnsupportedProgramError`."""
 
     def __init__(self, jaxpr: Any, wrap_control_flow: Callable | None = None) -> None:
         self.meter, self.graph = Meter(), Graph(jaxpr)
@@ -40,7 +40,7 @@ class Evaluator:
 
 
 class Program:
-    """Runs a closed jaxpr on JAX arrays. A loop that exceeds its budget is compiled and restarted."""
+    """Runs a closed jaxpr on JAX arrays. A loop over its budget is compiled and restarted."""
 
     def __init__(self, jaxpr: Any) -> None:
         self._evaluator = Evaluator(jaxpr, self._compile_when_slow)

@@ -31,7 +31,7 @@ _IGNORED_PARAMETERS = {
 
 
 def find_function(equation: Any) -> Callable[..., Any] | None:
-    """Return the NumPy function of an equation, or None if its primitive or an option is unknown."""
+    """Return the NumPy function of an equation, or None for an unknown primitive or option."""
     rule = RULES.get(equation.primitive.name)
     if rule is None:
         return None
