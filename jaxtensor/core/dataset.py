@@ -1,5 +1,6 @@
 """The stored form of a fit: an xarray Dataset, whose layout docs/saving.md specifies."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -7,23 +8,31 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
 from jaxtensor.core.fit import Fit, Objective
 from jaxtensor.core.formats import CP, Tucker
 from jaxtensor.core.regression_fit import Origin, RegressionFit
 from jaxtensor.core.status import Info, Status
+from jaxtensor.core.stored_labels import (
+    decode_labels,
+    encode_labels,
+    escape_name,
+    format_labels,
+    is_plain,
+)
 from jaxtensor.core.validation.arrays import as_float_array, is_traced
 
 if TYPE_CHECKING:
     import xarray as xr
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION_ATTRIBUTE = "jaxtensor_fit_format"
 _INFO_FIELDS = "status", "n_iter", "residual", "n_failed_solves"
 # The names of the variables and of the components' dimensions. A mode cannot share one.
 _RESERVED_NAME = re.compile(
     r"(weights|core|factor_\d+|component(_\d+)?|labels_\d+_\d+|mask|regularized|residual_norm"
-    r"|data_norm|intercept|ridge|origin_[Xy]|info_\w+?)_*"
+    r"|data_norm|intercept|ridge|origin_[Xy]|info_\w+?|encoded_labels_\d+)_*"
 )
 
 
@@ -38,7 +47,8 @@ def convert_to_dataset(fit: Fit) -> "xr.Dataset":
         )
     fit, order = jax.device_get(fit), len(fit.model.factors)
     names = fit.mode_names or [f"mode_{mode}" for mode in range(order)]
-    modes = [name + "_" * bool(_RESERVED_NAME.fullmatch(name)) for name in names]
+    modes = _choose_dimension_names(names)
+    coordinates, encodings = _build_coordinates(fit, modes)
     is_cp = isinstance(fit.model, CP)
     components = _list_component_dimensions(order, is_cp)
     variables: dict[str, tuple] = {
@@ -55,6 +65,8 @@ def convert_to_dataset(fit: Fit) -> "xr.Dataset":
         "model": "cp" if is_cp else "tucker",
         "order": order,
         "has_mode_names": int(fit.mode_names is not None),
+        "escaped_names": json.dumps({m: n for m, n in zip(modes, names, strict=True) if m != n}),
+        "label_encodings": " ".join(encodings),
         "least_squares": int(fit.objective.least_squares),
         "orthogonal_start": int(fit.objective.orthogonal_start),
         "nonnegative": " ".join(map(str, fit.objective.nonnegative)),
@@ -68,25 +80,45 @@ def convert_to_dataset(fit: Fit) -> "xr.Dataset":
     # Copies, since the arrays of JAX are read-only.
     variables = {k: (dims, np.array(v)) for k, (dims, v) in variables.items() if v is not None}
     attributes["stored_variables"] = " ".join(variables)
-    return xr.Dataset(variables, _build_coordinates(fit, modes), attributes)
+    return xr.Dataset(variables, coordinates, attributes)
 
 
 def _list_component_dimensions(order: int, is_cp: bool) -> list[str]:
     return ["component" if is_cp else f"component_{mode}" for mode in range(order)]
 
 
-def _build_coordinates(fit: Fit, modes: Sequence[str]) -> dict[str, tuple]:
-    """No file format stores a MultiIndex, so each of its levels becomes a coordinate."""
-    import pandas as pd
+def _choose_dimension_names(names: Sequence[str]) -> list[str]:
+    """Return a distinct name for each mode, which is its own wherever a file can hold that."""
+    dimensions: list[str] = []
+    for mode, name in enumerate(names):
+        dimension = escape_name(name) or f"mode_{mode}"
+        dimension += "_" * bool(_RESERVED_NAME.fullmatch(dimension))
+        while dimension in dimensions or (dimension != name and dimension in names):
+            dimension += "_"
+        dimensions.append(dimension)
+    return dimensions
 
-    coordinates = {}
+
+def _build_coordinates(fit: Fit, modes: Sequence[str]) -> tuple[dict[str, tuple], list[str]]:
+    """Return the coordinates, and each mode's entry of the attribute `label_encodings`."""
+    coordinates, encodings = {}, ["none"] * len(modes)
     for mode, labels in enumerate(fit.coordinates or ()):
-        if labels and all(isinstance(label, tuple) for label in labels):
+        if not labels:
+            continue
+        dimension, texts = modes[mode], None if is_plain(labels) else encode_labels(labels)
+        encodings[mode] = "plain" if texts is None else "json"
+        if texts is None:
+            # A type without an encoding, such as a cftime date, is left to the writer.
+            coordinates[dimension] = dimension, pd.Index(labels, tupleize_cols=False).to_numpy()
+            continue
+        coordinates[f"encoded_labels_{mode}"] = dimension, texts
+        # No file format stores a MultiIndex, so each of its levels becomes a coordinate.
+        if all(isinstance(label, tuple) and len(label) == len(labels[0]) for label in labels):
             for level, values in enumerate(zip(*labels, strict=True)):
-                coordinates[f"labels_{mode}_{level}"] = modes[mode], pd.Index(values).to_numpy()
-        elif labels:
-            coordinates[modes[mode]] = modes[mode], pd.Index(labels).to_numpy()
-    return coordinates
+                coordinates[f"labels_{mode}_{level}"] = dimension, format_labels(values)
+        else:
+            coordinates[dimension] = dimension, format_labels(labels)
+    return coordinates, encodings
 
 
 def convert_from_dataset(dataset: Any) -> Fit:
@@ -97,15 +129,17 @@ def convert_from_dataset(dataset: Any) -> Fit:
             "xarray.load_dataset(path)."
         )
     reader = _DatasetReader(dataset)
-    if (version := reader.get_attribute(_VERSION_ATTRIBUTE)) != FORMAT_VERSION:
+    if (version := reader.get_attribute(_VERSION_ATTRIBUTE)) not in (1, FORMAT_VERSION):
         raise ValueError(
-            f"{_VERSION_ATTRIBUTE} is {version}, and this release reads format {FORMAT_VERSION}. "
-            "Upgrade jaxtensor."
+            f"{_VERSION_ATTRIBUTE} is {version}, and this release reads formats 1 to "
+            f"{FORMAT_VERSION}. Upgrade jaxtensor."
         )
     if (kind := reader.get_attribute("model")) not in ("cp", "tucker", "regression"):
         raise ValueError(f"the attribute 'model' is {kind!r}, not 'cp', 'tucker' or 'regression'.")
     components = _list_component_dimensions(int(reader.get_attribute("order")), kind == "cp")
     modes = [reader.find_mode_dimension(*pair) for pair in enumerate(components)]
+    if version == 1:
+        reader = _DatasetReader(_migrate_format_1(dataset, modes))
     factors = [reader.read(f"factor_{j}", modes[j], components[j]) for j in range(len(modes))]
     model: Tucker | CP
     if kind == "cp":
@@ -117,7 +151,8 @@ def convert_from_dataset(dataset: Any) -> Fit:
         raise ValueError(f"the variable 'info_status' is {info.status}, which is no Status code.")
     flags = (bool(reader.get_attribute(name)) for name in ("least_squares", "orthogonal_start"))
     nonnegative = tuple(map(int, reader.get_attribute("nonnegative").split()))
-    names = tuple(m.removesuffix("_") if _RESERVED_NAME.fullmatch(m) else m for m in modes)
+    escaped_names = json.loads(reader.get_attribute("escaped_names"))
+    names = tuple(escaped_names.get(dimension, dimension) for dimension in modes)
     coordinates = tuple(reader.read_labels(*pair) for pair in enumerate(modes))
     fields: dict[str, Any] = {
         "model": model,
@@ -141,6 +176,23 @@ def convert_from_dataset(dataset: Any) -> Fit:
         standard_gaussian=bool(reader.get_attribute("standard_gaussian")),
         origin=None if origin.X is None else origin,
         ridge=reader.read_optional("ridge"),
+    )
+
+
+def _migrate_format_1(dataset: "xr.Dataset", modes: Sequence[str]) -> "xr.Dataset":
+    """Return the Dataset in format 2, which records what format 1 leaves to be inferred."""
+    encodings = []
+    for mode, dimension in enumerate(modes):
+        levels: list[Any] = []
+        while (name := f"labels_{mode}_{len(levels)}") in dataset.coords:
+            levels.append(pd.Index(dataset[name].to_numpy()))
+        if levels:
+            labels = pd.Index(list(zip(*levels, strict=True)), tupleize_cols=False)
+            dataset = dataset.assign_coords({dimension: (dimension, labels.to_numpy())})
+        encodings.append("plain" if dimension in dataset.indexes else "none")
+    escaped = {name: name.removesuffix("_") for name in modes if _RESERVED_NAME.fullmatch(name)}
+    return dataset.assign_attrs(
+        escaped_names=json.dumps(escaped), label_encodings=" ".join(encodings)
     )
 
 
@@ -187,15 +239,15 @@ class _DatasetReader:
         return self.read(name, *dimensions) if is_written else None
 
     def read_labels(self, mode: int, dimension: str) -> tuple[Any, ...] | None:
-        import pandas as pd
-
-        levels: list[Any] = []
-        while (name := f"labels_{mode}_{len(levels)}") in self._dataset.coords:
-            levels.append(pd.Index(self._dataset[name].to_numpy()))
-        if levels:
-            return tuple(zip(*levels, strict=True))
-        indexes = self._dataset.indexes
-        return tuple(indexes[dimension]) if dimension in indexes else None
+        """Labels that were written must be present: without them, data is matched by position."""
+        encodings = self.get_attribute("label_encodings").split()
+        if len(encodings) <= mode or encodings[mode] not in ("none", "plain", "json"):
+            raise ValueError(f"the attribute 'label_encodings' has no valid entry for mode {mode}.")
+        name = f"encoded_labels_{mode}" if encodings[mode] == "json" else dimension
+        if encodings[mode] == "none" and name not in self._dataset.variables:
+            return None
+        values = self._get_variable(name).to_index()
+        return decode_labels(values) if encodings[mode] == "json" else tuple(values)
 
     def _get_variable(self, name: str) -> "xr.Variable":
         if name not in self._dataset.variables:
