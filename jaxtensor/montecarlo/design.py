@@ -1,5 +1,6 @@
 """Conditions: which of their values are compiled in, and the random keys they lead to."""
 
+import copy
 import hashlib
 import itertools
 import json
@@ -55,7 +56,7 @@ def as_seed(seed: Any) -> int:
 
 
 def as_design(design: Any) -> list[dict[str, Any]]:
-    """Return a list of distinct conditions. None is one condition without values."""
+    """Return a deep copy of a list of distinct conditions. None is one condition without values."""
     if design is None or isinstance(design, Mapping):
         design = [design or {}]
     conditions = list(design) if np.iterable(design) else []
@@ -72,7 +73,10 @@ def as_design(design: Any) -> list[dict[str, Any]]:
                 f"conditions {earlier} and {index} are both {condition}, so they would draw the "
                 "same replicates. Raise n_replicates instead."
             )
-    return [dict(condition) for condition in conditions]
+    copies = [dict(condition) for condition in conditions]
+    # JAX arrays are immutable, and the memo keeps them from being copied.
+    memo = {id(leaf): leaf for leaf in jax.tree.leaves(copies) if isinstance(leaf, Array)}
+    return copy.deepcopy(copies, memo)
 
 
 def split_condition(condition: Condition) -> tuple[dict[str, Any], dict[str, Array]]:

@@ -1,7 +1,7 @@
 """The raw outputs of a simulation, and their tables."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxtensor.montecarlo.design import replicate_key, split_condition
+from jaxtensor.montecarlo.export import convert_to_dataset, join_columns
 from jaxtensor.montecarlo.program import Replicate, clear_mesh, evaluate_replicate
 from jaxtensor.montecarlo.summary_statistics import compute_measures, summarize_sample
 
@@ -48,6 +49,8 @@ class Result:
     common_random_numbers: bool = False
 
     def __getitem__(self, name: str) -> np.ndarray:
+        if not isinstance(name, str):
+            raise TypeError(f"expected the name of one output in {list(self)}, not {name!r}.")
         if name not in self.values:
             raise KeyError(f"no output is named {name!r}; the outputs are {list(self.values)}.")
         return self.values[name]
@@ -133,10 +136,10 @@ class Result:
 
     def compute_performance(
         self,
-        estimate: str,
+        estimate: str | Sequence[str],
         *,
         truth: Any,
-        standard_error: str | None = None,
+        standard_error: str | Sequence[str | None] | None = None,
         null: float = 0.0,
         confidence_level: float = 0.95,
         where: Filter = None,
@@ -144,12 +147,14 @@ class Result:
         """Return an estimator's performance measures, each with its Monte Carlo error.
 
         The measures are "bias", "empirical_se" and "rmse" and, given `standard_error`, "model_se",
-        "coverage" and "rejection_rate" (Morris, White and Crowther, 2019).
+        "coverage" and "rejection_rate" (Morris, White and Crowther, 2019). The last three are among
+        the claims: the replicates whose standard error is finite.
 
         Parameters
         ----------
         estimate, standard_error
-            The names of the outputs that hold the estimate and its standard error.
+            The names of the outputs that hold the estimate and its standard error. For several
+            estimates, two lists of equal length.
         truth
             The name of an output or else of a design factor, or a value for all conditions.
         null, confidence_level
@@ -161,48 +166,42 @@ class Result:
         Returns
         -------
         pandas.DataFrame
-            One row per condition, entry and `measure`, with `n`, `value`, `mc_error` and
-            `n_failed`.
+            One row per condition, entry and `measure`, with `n`, `value`, `mc_error`, `n_failed`,
+            and `n_no_claim`, the count of infinite standard errors.
         """
-        estimates = self[estimate].astype(np.float64)
-        truths = _broadcast_entries(self._resolve_truth(truth), estimates, "truth")
-        names, scales = [estimate], None
-        if standard_error is not None:
-            names.append(standard_error)
-            scales = _broadcast_entries(self[standard_error], estimates, "standard_error")
-            if np.any(scales < 0):
-                raise ValueError(f"standard_error={standard_error!r} has negative values.")
         rows: list[list[dict[str, Any]]] = [[] for _ in self.design]
-        for index, mask in enumerate(self._select_replicates(where, *names)):
-            for entry, suffix in _iterate_entries(estimates):
-                sample = index, mask, *entry
-                scale = None if scales is None else scales[sample]
-                measures = compute_measures(
-                    estimates[sample], truths[sample], scale, null, confidence_level
-                )
-                rows[index] += [{"output": estimate + suffix, **row} for row in measures]
+        for name, error_name in _pair_outputs(estimate, standard_error):
+            estimates = self[name].astype(np.float64)
+            truths = _broadcast_entries(self._resolve_truth(truth), estimates, "truth")
+            names, scales = [name], None
+            if error_name is not None:
+                names.append(error_name)
+                scales = _broadcast_entries(self[error_name], estimates, "standard_error")
+                if np.any(scales < 0):
+                    raise ValueError(f"standard_error={error_name!r} has negative values.")
+            for index, mask in enumerate(self._select_replicates(where, *names)):
+                for entry, suffix in _iterate_entries(estimates):
+                    sample = index, mask, *entry
+                    scale = None if scales is None else scales[sample]
+                    measures = compute_measures(
+                        estimates[sample], truths[sample], scale, null, confidence_level
+                    )
+                    rows[index] += [{"output": name + suffix, **row} for row in measures]
         return self._build_table(rows)
 
     def to_frame(self) -> "pd.DataFrame":
         """Return one row per replicate, and one column per entry of each output."""
         conditions, replicates = np.indices((len(self.design), self.n_replicates)).reshape(2, -1)
         columns = {label: column.ravel() for _, label, column in self._iterate_columns()}
-        return self._prepend_design(conditions, _join_columns({"replicate": replicates}, columns))
+        return self._prepend_design(conditions, join_columns({"replicate": replicates}, columns))
 
     def to_xarray(self) -> "xr.Dataset":
-        """Return a Dataset over (condition, replicate), with the design as coordinates."""
-        import pandas as pd
-        import xarray as xr
+        """Return a Dataset over (condition, replicate), with the design as coordinates.
 
-        variables = {
-            name: (("condition", "replicate", *(f"{name}_dim_{k}" for k in range(v.ndim - 2))), v)
-            for name, v in self.values.items()
-        }
-        design = {
-            name: ("condition", c.to_numpy()) for name, c in pd.DataFrame(self.design).items()
-        }
-        dataset = xr.Dataset(_join_columns(design, variables), attrs={"seed": self.seed})
-        return dataset.set_coords([name for name in dataset.data_vars if name not in variables])
+        NetCDF and Zarr can store it. A factor of equally shaped arrays or tuples gets further
+        dimensions, and one of mixed values becomes JSON text.
+        """
+        return convert_to_dataset(self.values, self.design, self.seed)
 
     def _iterate_columns(self) -> Iterator[tuple[str, str, np.ndarray]]:
         """Yield the output name, the label and the values of each entry of each output."""
@@ -259,13 +258,27 @@ class Result:
 
         right = pd.DataFrame(table)
         left = pd.DataFrame(self.design).iloc[conditions].reset_index(drop=True)
-        return pd.DataFrame(_join_columns(dict(left.items()), dict(right.items())))
+        return pd.DataFrame(join_columns(dict(left.items()), dict(right.items())))
 
     def __repr__(self) -> str:
         return (
             f"Result({len(self.design)} conditions x {self.n_replicates} replicates, "
             f"outputs={list(self.values)}, failed={self.failed.sum()})"
         )
+
+
+def _pair_outputs(estimate: Any, standard_error: Any) -> list[tuple[str, str | None]]:
+    """Return the name of each estimate with that of its standard error, or with None."""
+    names, errors = (
+        list(x) if isinstance(x, list | tuple) else [x] for x in (estimate, standard_error)
+    )
+    errors = [None] * len(names) if standard_error is None else errors
+    if not names or len(errors) != len(names):
+        raise ValueError(
+            f"estimate={estimate!r} must name one or more outputs, and "
+            f"standard_error={standard_error!r} one for each of them."
+        )
+    return list(zip(names, errors, strict=True))
 
 
 def _iterate_entries(values: np.ndarray) -> Iterator[tuple[Any, str]]:
@@ -283,13 +296,3 @@ def _broadcast_entries(values: np.ndarray, estimates: np.ndarray, parameter: str
         )
     expanded = np.expand_dims(values, tuple(range(values.ndim, estimates.ndim)))
     return np.broadcast_to(expanded.astype(np.float64), estimates.shape)
-
-
-def _join_columns(labels: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
-    """Put labels before data. A label that shares a name with data gets a trailing underscore."""
-    joined: dict[str, Any] = {}
-    for name, value in labels.items():
-        while name in data or name in joined:
-            name += "_"
-        joined[name] = value
-    return joined | data

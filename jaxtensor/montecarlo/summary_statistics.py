@@ -19,14 +19,20 @@ def summarize_sample(values: np.ndarray, confidence_level: float) -> dict[str, f
     upper = _get_upper_probability(confidence_level)
     n, (mean, sd, error) = len(values), _compute_moments(values)
     if n and values.dtype == bool:
-        z = statistics.NormalDist().inv_cdf(upper)
-        center, spread = mean + z**2 / (2 * n), z * math.hypot(error, z / (2 * n))
-        low = min(max((center - spread) / (1 + z**2 / n), 0), mean)
-        high = max(min((center + spread) / (1 + z**2 / n), 1), mean)
+        low, high = compute_wilson_interval(mean, n, confidence_level)
     else:
         spread = float(stdtrit(n - 1, upper)) * error
         low, high = mean - spread, mean + spread
     return {"n": n, "mean": mean, "sd": sd, "mc_error": error, "low": low, "high": high}
+
+
+def compute_wilson_interval(share: Any, n: Any, confidence_level: float) -> tuple[Any, Any]:
+    """Return the Wilson interval for a share of `n` trials. Both may be arrays."""
+    z = statistics.NormalDist().inv_cdf(_get_upper_probability(confidence_level))
+    center, divisor = share + z**2 / (2 * n), 1 + z**2 / n
+    spread = z * np.hypot(np.sqrt(share * (1 - share) / n), z / (2 * n))
+    low, high = (center - spread) / divisor, (center + spread) / divisor
+    return np.clip(low, 0, share), np.clip(high, share, 1)
 
 
 def compute_measures(
@@ -39,6 +45,7 @@ def compute_measures(
     """Return a row for each measure of Morris, White and Crowther (2019), Table 6.
 
     The arrays have one float per replicate. A measure omits the replicates where it is undefined.
+    An infinite standard error makes no claim, and the measures of the standard error omit it.
     """
     z = statistics.NormalDist().inv_cdf(_get_upper_probability(confidence_level))
     with np.errstate(invalid="ignore"):
@@ -50,8 +57,10 @@ def compute_measures(
         "empirical_se": (n, sd, sd / math.sqrt(2 * max(n - 1, 1))),
         "rmse": (n, *_compute_root_mean_square(errors[is_defined])),
     }
+    no_claim_count = 0
     if standard_errors is not None:
-        is_defined &= ~np.isnan(standard_errors)
+        no_claim_count = int(np.isinf(standard_errors).sum())
+        is_defined &= np.isfinite(standard_errors)
         n, half_widths = is_defined.sum(), z * standard_errors
         measures["model_se"] = n, *_compute_root_mean_square(standard_errors[is_defined])
         for name, flags in {
@@ -61,7 +70,7 @@ def compute_measures(
             share, _, share_error = _compute_moments(flags[is_defined])
             measures[name] = n, share, share_error
     return [
-        {"measure": name, "n": n, "value": value, "mc_error": error}
+        {"measure": name, "n": n, "value": value, "mc_error": error, "n_no_claim": no_claim_count}
         for name, (n, value, error) in measures.items()
     ]
 

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -64,13 +65,27 @@ def test_truth_can_vary_by_replicate_condition_or_entry():
     assert compute_measures(result, truth="target").loc["bias", "value"].tolist() == [0, -3]
 
 
-def test_infinite_errors_and_empty_selections_are_reported():
-    result = build_result(estimate=[0.0, 9.0], error=[1.0, math.inf], claim=[False, False])
-    table = compute_measures(result, truth=0, standard_error="error")
-    assert table.loc[["model_se", "coverage"], "value"].tolist() == [math.inf, 1]
+def test_coverage_is_among_claims_and_empty_selections_are_reported():
+    errors = [1.0, 1.0, math.inf, math.inf]
+    result = build_result(estimate=[0.0, 9.0, 9.0, 2.0], error=errors, claim=[False] * 4)
+    table = result.compute_performance("estimate", truth=0, standard_error="error")
+    table = table.set_index("measure").loc[["bias", "model_se", "coverage", "rejection_rate"]]
+    assert table[["n", "value"]].values.tolist() == [[4, 5], [2, 1], [2, 0.5], [2, 0.5]]
+    assert (table["n_no_claim"] == 2).all()
     table = compute_measures(result, truth=0, standard_error="error", where="claim")
     assert (table["n"] == 0).all()
     assert table["value"].isna().all()
+
+
+def test_list_of_estimates_gives_the_rows_of_each():
+    table = RESULT.compute_performance(
+        ["estimate", "other"], truth=2, standard_error=["error", None]
+    )
+    expected = [
+        RESULT.compute_performance("estimate", truth=2, standard_error="error"),
+        RESULT.compute_performance("other", truth=2),
+    ]
+    pd.testing.assert_frame_equal(table, pd.concat(expected, ignore_index=True))
 
 
 @given(st.lists(st.floats(-1e3, 1e3), min_size=2, max_size=20), st.floats(-1e3, 1e3))
@@ -105,6 +120,12 @@ def test_summary_filters_only_the_named_outputs():
         (lambda: RESULT.summary(where={"missing": "claim"}), KeyError, "'missing'"),
         (lambda: RESULT.summary(where={"other": "error"}), ValueError, "one boolean"),
         (lambda: RESULT.compare_outputs("pair", "other"), ValueError, "one shape"),
+        (lambda: RESULT.compare_outputs(["pair"], "other"), TypeError, "name of one output"),
+        (
+            lambda: compute_measures(truth=0, standard_error=["error"] * 2),
+            ValueError,
+            "one for each",
+        ),
         (lambda: compute_measures(truth="missing"), KeyError, "no factor"),
         (lambda: compute_measures(truth=None), ValueError, "truth must"),
         (lambda: compute_measures(truth=np.ones(5)), ValueError, "truth must"),

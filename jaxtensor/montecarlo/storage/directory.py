@@ -29,16 +29,16 @@ class StudyMismatchError(ValueError):
 
 
 def load(
-    folder: str | os.PathLike,
+    directory: str | os.PathLike,
     n_replicates: int | None = None,
     *,
     design: Sequence[Condition] | Condition | str | None = None,
 ) -> Result:
-    """Return the study that `simulate(..., out=folder)` stored, without needing its code.
+    """Return the study that `simulate(..., out=directory)` stored, without needing its code.
 
     Parameters
     ----------
-    folder
+    directory
         The study's directory, which is only read.
     n_replicates
         Load only the first replicates of each condition, for instance of an unfinished study.
@@ -46,15 +46,15 @@ def load(
         The stored conditions to load, or "all". By default, with as many replicates as each of
         them has. None is the design of the latest call to `simulate`.
     """
-    directory = StudyDirectory(folder)
-    if (stored := directory.manifest) is None:
-        raise FileNotFoundError(f"{directory.path} holds no study: it has no {MANIFEST}.")
-    study = stored if design is None else _select_conditions(directory, stored, design)
+    storage = StudyDirectory(directory)
+    if (stored := storage.manifest) is None:
+        raise FileNotFoundError(f"{storage.path} holds no study: it has no {MANIFEST}.")
+    study = stored if design is None else _select_conditions(storage, stored, design)
     n_replicates = study.n_replicates if n_replicates is None else n_replicates
     table = study.build_table(as_integer(n_replicates, "n_replicates", 1))
-    directory.read_chunks(table, stored)
+    storage.read_chunks(table, stored)
     if missing := table.get_missing_spans():
-        raise ValueError(_describe_unfinished(directory, table, missing))
+        raise ValueError(_describe_unfinished(storage, table, missing))
     return Result(
         table.values, study.design, study.seed, 0, 0, study.x64, None, study.common_random_numbers
     )
