@@ -17,6 +17,7 @@ from jaxtensor.core.linalg.contract import project, unfold
 from jaxtensor.core.linalg.orthogonal import compute_rotation_tangent, reduce_to_square, svd
 from jaxtensor.core.linalg.scaling import compute_scale, normalize_with_fallback
 from jaxtensor.core.validation.arrays import as_factors, as_model, require_finite_parts
+from jaxtensor.core.validation.labels import align_model
 
 
 @jit
@@ -125,9 +126,10 @@ def align(model: Any, reference: Any) -> Any:
     Returns
     -------
     Tucker or CP
-        A model of the same format, shape and rank as `model`, with the same tensor.
+        A model of the same format, shape and rank as `model`, with the same tensor. If both
+        arguments have labels, its modes and rows are in the order of `reference`.
     """
-    model = as_model(model, "model")
+    model = as_model(align_model(model, reference, "model"), "model")
     require_finite_parts(model, "model")
     ranks = [factor.shape[1] for factor in model.factors]
     targets = as_factors(reference, model.shape, ranks, "reference")

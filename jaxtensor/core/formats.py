@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +71,7 @@ class CP(NamedTuple):
     Attributes
     ----------
     weights : Array
-        One weight per component, of shape (rank,).
+        One weight per component, of shape (rank,). As an input, None means weights of 1.
     factors : list of Array
         One matrix of shape (dimension, rank) per mode.
     """
@@ -97,10 +97,16 @@ class CP(NamedTuple):
         Array
             An array of shape `self.shape`.
         """
-        return _expand_checked(self)
+        weights = build_unit_weights(self.factors) if self.weights is None else self.weights
+        return _expand_checked(CP(weights, self.factors))
 
     def __repr__(self) -> str:
         return f"CP(shape={self.shape}, rank={self.rank}, {_format_suffix(self.factors[0])})"
+
+
+def build_unit_weights(factors: Sequence[Array]) -> Any:
+    """Return the weights of a CP model whose weights are None, as TensorLy allows."""
+    return np.ones(factors[0].shape[-1:], factors[0].dtype)
 
 
 def require_matching_factors(model: Tucker | CP, name: str) -> None:

@@ -22,6 +22,7 @@ from jaxtensor.core.validation.arrays import (
     require_finite,
     require_unsharded,
 )
+from jaxtensor.core.validation.labels import align_model
 from jaxtensor.core.validation.masks import require_entries, split_mask
 from jaxtensor.core.validation.options import as_key, require_choice
 
@@ -64,6 +65,11 @@ def require_named_start(init: str, key: Array | None) -> None:
     require_choice(init, ("svd", "random"), "init")
     if init == "random" and key is None:
         raise ValueError("init='random' needs a key, such as key=jax.random.key(0).")
+
+
+def align_start(init: Any, data: Any) -> Any:
+    """Order a labelled `init` as `data`, which may omit or repeat slices, as a resample does."""
+    return align_model(init, data, "init", allow_selection=True)
 
 
 def resolve_initial_factors(

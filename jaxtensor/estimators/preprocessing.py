@@ -15,8 +15,23 @@ from jax import Array
 from jaxtensor.core.executables import jit
 from jaxtensor.core.iterate import run_bounded_while
 from jaxtensor.core.pytree import pytree_dataclass, static_field
-from jaxtensor.core.validation.arrays import as_model, as_real_array, is_traced, require_finite
-from jaxtensor.core.validation.labels import align_labels, format_mode, get_labels, resolve_mode
+from jaxtensor.core.validation.arrays import (
+    as_model,
+    as_real_array,
+    is_cp_model,
+    is_traced,
+    require_finite,
+)
+from jaxtensor.core.validation.labels import (
+    align_broadcast,
+    align_model,
+    find_alignment,
+    format_mode,
+    get_labels,
+    have_same_labels,
+    read_labels,
+    resolve_mode,
+)
 from jaxtensor.core.validation.masks import split_mask
 
 Modes = int | str | Sequence[int | str] | None
@@ -73,45 +88,64 @@ class Standardization:
         Returns
         -------
         array_like
-            An array of the same kind and shape. A model's has the labels of the original data.
+            An array of the same kind and shape. A model's has the labels and the order of the
+            original data, except in a mode where a fit has other slices.
         """
-        if hasattr(getattr(tensor, "model", tensor), "to_tensor"):
-            tensor = self._attach_labels(as_model(tensor, "tensor").to_tensor())
+        if is_cp_model(model := getattr(tensor, "model", tensor)) or hasattr(model, "to_tensor"):
+            tensor = self._expand_model(tensor)
         return self._transform(tensor, _invert)
 
-    def _attach_labels(self, values: Array) -> Any:
-        if self.mode_names is None or is_traced(values) or values.shape != self.shape:
+    def _expand_model(self, model: Any) -> Any:
+        """Return a model's tensor in the original order, and with labels if it has a match."""
+        labels, actual = read_labels(self), read_labels(model)
+        other_slices: dict[int, Any] = {}
+        if labels and actual:
+            named = dict(zip(*actual, strict=True))
+            for mode in self._find_free_modes():
+                given, original = named.get(labels.names[mode]), labels.coordinates[mode]
+                if given and not (
+                    original and len(given) == len(original) and have_same_labels(given, original)
+                ):
+                    other_slices[mode] = given
+            model = align_model(model, labels.drop_coordinates(other_slices), "tensor")
+        values = as_model(model, "tensor").to_tensor()
+        shape = tuple(len(other_slices.get(k, range(size))) for k, size in enumerate(self.shape))
+        if not labels or is_traced(values) or values.shape != shape:
             return values
         import pandas as pd
         import xarray as xr
 
-        pairs = zip(self.mode_names, self.coordinates or (), strict=False)
-        indexes = {name: pd.Index(labels, tupleize_cols=False) for name, labels in pairs if labels}
-        return xr.DataArray(np.asarray(values, np.float64), indexes, self.mode_names)
+        coordinates = dict(enumerate(labels.coordinates)) | other_slices
+        indexes = {
+            labels.names[mode]: pd.Index(slice_labels, tupleize_cols=False)
+            for mode, slice_labels in coordinates.items()
+            if slice_labels
+        }
+        return xr.DataArray(np.asarray(values, np.float64), indexes, labels.names)
 
-    def _transform(self, tensor: Any, function: Callable) -> Any:
-        parts, modes = self.offsets + self.scales, range(len(self.shape))
+    def _find_free_modes(self) -> list[int]:
+        """Return the modes along which no offset or scale varies."""
+        parts = self.offsets + self.scales
         if any(part.ndim != len(self.shape) for part in parts):
             raise ValueError("this is a batch of standardisations; map over it with jax.vmap.")
-        free = [mode for mode in modes if all(part.shape[mode] == 1 for part in parts)]
-        # The labels of a free mode are not compared.
-        labels = self.coordinates and tuple(
-            None if mode in free else self.coordinates[mode] for mode in modes
-        )
-        reference = Standardization([], [], self.shape, self.mode_names, labels)
-        aligned = align_labels(tensor, reference, "tensor")
-        values = _as_values(aligned)
+        return [mode for mode in range(len(self.shape)) if all(p.shape[mode] == 1 for p in parts)]
+
+    def _transform(self, tensor: Any, function: Callable) -> Any:
+        free, labels = self._find_free_modes(), read_labels(self)
+        reference = labels.drop_coordinates(free) if labels and hasattr(tensor, "ndim") else None
+        alignment = find_alignment(tensor, reference, "tensor")
+        values = _as_values(tensor if alignment is None else alignment.apply(tensor))
         expected = [None if mode in free else size for mode, size in enumerate(self.shape)]
         if [None if mode in free else size for mode, size in enumerate(values.shape)] != expected:
             sizes = ", ".join(str(size or "any number") for size in expected)
             raise ValueError(f"tensor has shape {values.shape}; expected ({sizes}).")
-        if isinstance(values, Array) or any(map(is_traced, parts)):
-            return _transform_jitted(function, values, self.offsets, self.scales)
-        offsets, scales = ([*map(np.asarray, group)] for group in (self.offsets, self.scales))
-        result = _restore_kind(aligned, function(values, offsets, scales))
-        if aligned is tensor:
-            return result
-        return result.reindex_like(tensor).transpose(*tensor.dims)
+        if isinstance(values, Array) or any(map(is_traced, self.offsets + self.scales)):
+            result = _transform_jitted(function, values, self.offsets, self.scales)
+        else:
+            offsets, scales = ([*map(np.asarray, group)] for group in (self.offsets, self.scales))
+            result = function(values, offsets, scales)
+        result = result if alignment is None else alignment.invert().apply(result)
+        return result if isinstance(result, Array) else _restore_kind(tensor, result)
 
 
 def standardize(
@@ -131,7 +165,7 @@ def standardize(
         A mode or a list of modes, by index or name. Every fibre along each gets the mean 0.
     scale
         A mode or a list of modes that are not centred. Every slice of each gets the root mean
-        square 1, unless it is zero.
+        square 1, unless it is zero; that one keeps the scale 1.
     mask
         True or 1 where an entry is observed, as in `hooi`. Other entries may be NaN.
 
@@ -145,7 +179,10 @@ def standardize(
     values, labels = _as_values(tensor), get_labels(tensor)
     # A constant stand-in, so that only the mask is converted.
     zeros = _restore_kind(tensor, np.broadcast_to(np.float32(0), values.shape), np.float32)
-    observed = split_mask(zeros, mask)[1]
+    zeros, observed = split_mask(zeros, align_broadcast(mask, tensor, "mask"))
+    if is_traced(zeros):
+        # An invalid traced mask has made the stand-in NaN.
+        values = zeros + values
     centered, scaled = (_as_modes(m, values.ndim, labels["mode_names"]) for m in (center, scale))
     if not centered + scaled:
         raise ValueError("give center, scale or both, such as center=0, scale=1.")
@@ -229,8 +266,12 @@ def _estimate(
         return xp.sum(array * observed, axes, keepdims=True) / xp.maximum(counts, 1)
 
     def compute_rms(array: Any, mode: int) -> Any:
-        squares = compute_mean(array**2, tuple(k for k in range(values.ndim) if k != mode))
-        return xp.where(squares > 0, xp.sqrt(xp.where(squares > 0, squares, 1)), 0)
+        axes = tuple(k for k in range(values.ndim) if k != mode)
+        array = array if observed is None else array * observed
+        # The squares of a slice far below the largest entry would underflow.
+        largest = xp.max(xp.abs(array), axes, keepdims=True)
+        squares = compute_mean((array / xp.where(largest == 0, 1, largest)) ** 2, axes)
+        return largest * xp.sqrt(xp.where(squares == 0, 1, squares))
 
     def update_offset(offsets: list[Any], index: int) -> tuple[Any, Any]:
         step = compute_mean(_apply(values, offsets, []), (centered[index],))
@@ -238,18 +279,21 @@ def _estimate(
 
     zeros = [xp.zeros_like(values[(slice(None),) * mode + (slice(1),)]) for mode in centered]
     offsets = _alternate(xp, update_offset, zeros, tolerance)
+    if offsets and scaled:
+        # A second pass removes the rounding error of a long sum, which would count as variation.
+        offsets[0] = update_offset(offsets, 0)[0]
     residuals = _apply(values, offsets, [])
     # The rounding errors of a constant slice must not be scaled up.
-    is_varying = [compute_rms(residuals, m) > tolerance * compute_rms(values, m) for m in scaled]
+    is_constant = [compute_rms(residuals, m) <= tolerance * compute_rms(values, m) for m in scaled]
 
     def update_scale(scales: list[Any], index: int) -> tuple[Any, Any]:
         rms = compute_rms(_apply(residuals, [], scales), scaled[index])
-        step = xp.where(is_varying[index], rms, 1)
+        step = xp.where(is_constant[index], 1, rms)
         return scales[index] * step, xp.max(xp.abs(step - 1))
 
-    ones = [xp.ones(flags.shape, values.dtype) for flags in is_varying]
+    ones = [xp.ones(flags.shape, values.dtype) for flags in is_constant]
     scales = _alternate(xp, update_scale, ones, tolerance)
-    scales = [scale * unit for scale in scales[:1]] + scales[1:]
+    scales = [xp.where(is_constant[0], 1, scale * unit) for scale in scales[:1]] + scales[1:]
     return [offset * unit for offset in offsets], scales, xp.isfinite(xp.sum(values))
 
 

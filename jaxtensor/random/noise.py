@@ -28,9 +28,11 @@ from jaxtensor.core.validation.arrays import (
     as_model,
     as_number_or_array,
     as_tensor,
+    is_cp_model,
     is_traced,
     require_finite_parts,
 )
+from jaxtensor.core.validation.labels import align_broadcast, align_labels
 from jaxtensor.core.validation.options import as_integer, as_key, require_scale
 
 
@@ -73,7 +75,7 @@ def observe(
     """
     if symmetric and (np.ndim(sigma) or df is not None or autocorrelation is not None):
         raise ValueError("symmetric noise is Gaussian, with one sigma and no autocorrelation.")
-    truth = getattr(truth, "model", truth)
+    truth, sigma = getattr(truth, "model", truth), align_broadcast(sigma, truth, "sigma")
     if packed:
         if not symmetric:
             raise ValueError("packed=True needs symmetric=True.")
@@ -81,7 +83,7 @@ def observe(
         weights, vectors, order = as_symmetric_model(truth, None)
         require_finite_parts((weights, vectors), "truth")
         return draw_noisy_spikes(as_key(key), weights, vectors, order, sigma)
-    is_model = hasattr(truth, "core") or hasattr(truth, "weights")
+    is_model = hasattr(truth, "core") or is_cp_model(truth)
     truth = as_model(truth, "truth") if is_model else as_tensor(truth)
     require_finite_parts(truth, "truth")
     sigma, autocorrelation = _as_noise_options(sigma, df, autocorrelation, truth.shape)
@@ -209,7 +211,7 @@ def regression(
             raise ValueError(f"correlation must lie strictly between -1 and 1, not {correlation}.")
     offsets = (
         as_number_or_array(intercept, "intercept", ()),
-        as_number_or_array(mean, "mean", tensor.shape),
+        as_number_or_array(align_labels(mean, truth, "mean"), "mean", tensor.shape),
     )
     return _draw_samples(key, tensor, n_samples, (sigma, *offsets, correlation))
 

@@ -19,6 +19,7 @@ from jaxtensor.core.executables import jit
 from jaxtensor.core.kernels import matmul, mode_product
 from jaxtensor.core.linalg.scaling import estimate_sigma
 from jaxtensor.core.linalg.solve import invert_matrix
+from jaxtensor.core.validation.labels import align_labels
 from jaxtensor.core.validation.options import as_integer, as_weights, require_scale
 from jaxtensor.spiked.spectrum import compute_relative_weights, edge
 
@@ -115,7 +116,7 @@ def outliers(
 
 
 def _select_leading(tensor: Any, model: Any, n_leading: int | None) -> tuple[Array, Array, Array]:
-    tensor = as_symmetric(tensor)
+    tensor = as_symmetric(align_labels(tensor, model, "tensor"))
     tensor = tensor.to_tensor() if isinstance(tensor, PackedSymmetric) else tensor
     require_symmetric(tensor, _measure_asymmetry(tensor))
     weights, vectors, _ = as_symmetric_model(model, tensor.shape)

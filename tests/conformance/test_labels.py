@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxtensor as jt
-from jaxtensor.core.validation.labels import align_labels
+from jaxtensor.core.validation.labels import align_labels, align_samples
 from tests.support import reference, regression_reference
 
 pytestmark = pytest.mark.usefixtures("strict_rank_promotion")
@@ -124,3 +124,21 @@ def test_missing_and_duplicate_labels_name_the_dimension(regression_fit, indices
 
 def test_labelled_fit_passes_through_jit(fit):
     assert jax.jit(lambda fit: fit)(fit).coordinates == fit.coordinates
+
+
+@pytest.mark.parametrize(
+    ("index", "is_aligned"),
+    [
+        (pd.RangeIndex(101, 106, name="subject"), True),
+        (pd.RangeIndex(5, name="subject"), True),
+        (pd.RangeIndex(101, 106), True),
+        (pd.RangeIndex(4, -1, -1), True),
+        (pd.RangeIndex(5), False),
+    ],
+)
+def test_range_index_has_labels_unless_it_is_the_default(index, is_aligned):
+    order, y = [3, 0, 4, 1, 2], pd.Series(np.arange(5.0), index)
+    X = xr.DataArray(np.zeros((5, 2, 2)), {"subject": index.to_numpy()[order]}, DIMS)
+    for responses in y, y.to_frame():
+        aligned = np.ravel(align_samples(X, responses)[1])
+        np.testing.assert_array_equal(aligned, order if is_aligned else y)

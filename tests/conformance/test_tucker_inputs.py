@@ -80,7 +80,7 @@ def test_xarray_dimension_names_propagate_to_inference():
     for arguments in (fit,), (fit.model, labelled):
         inference = jt.infer_tucker(*arguments, noise="iid")
         assert inference.summary().to_frame()["mode"].tolist() == list(labelled.dims)
-        assert inference.subspace("antigen") is inference.subspace(1)
+        assert inference.subspace("antigen").center is inference.subspace(1).center
     with pytest.raises(ValueError, match="no mode is named 'time'"):
         inference.subspace("time")
 

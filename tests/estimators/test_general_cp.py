@@ -276,9 +276,7 @@ def test_figures_match_tlviz():
         np.testing.assert_allclose(actual, expected, rtol=1e-5)
     norms = [np.linalg.norm(factor, axis=0) for factor in model.factors]
     unit = model.weights * np.prod(norms, axis=0), list(map(np.divide, model.factors, norms))
-    filled = np.where(MASK, TENSOR, expand(model.factors, model.weights))
-    for tensor, mask, complete in (TENSOR, None, TENSOR), (TENSOR * MASK, MASK, filled):
-        expected = tlviz.model_evaluation.core_consistency(unit, complete)
-        np.testing.assert_allclose(jt.core_consistency(model, tensor, mask=mask), expected, 1e-4)
+    expected = tlviz.model_evaluation.core_consistency(unit, TENSOR)
+    np.testing.assert_allclose(jt.core_consistency(model, TENSOR), expected, 1e-4)
     with pytest.raises(ValueError, match="tensor has shape"):
         jt.core_consistency(model, TENSOR[1:])

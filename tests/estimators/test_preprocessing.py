@@ -110,3 +110,13 @@ def test_transformations_agree_with_the_host(modes, float64):
 def test_invalid_arguments_name_the_cause(data, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jt.standardize(data, **options)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray], ids=["numpy", "jax"])
+def test_scale_of_a_slice_is_independent_of_the_others(convert):
+    data = np.random.default_rng(1).normal(size=(3000, 2, 4)) * [0, 1e6, 1e-18, 0] + [0.1, 0, 0, 0]
+    result, transform = jt.standardize(convert(data), center=0, scale=2)
+    scales = np.ravel(transform.scales[0])
+    assert scales[[0, 3]].tolist() == [1, 1]
+    np.testing.assert_allclose(scales[1:3], [1e6, 1e-18], rtol=0.05)
+    np.testing.assert_allclose(result[..., 0], 0, atol=1e-7)

@@ -11,10 +11,17 @@ import numpy as np
 from jax import Array
 
 from jaxtensor.core.executables import jit
+from jaxtensor.core.formats import build_unit_weights
 from jaxtensor.core.kernels import mode_product, prevent_fusion, transpose
 from jaxtensor.core.linalg.orthogonal import build_generic_basis
 from jaxtensor.core.linalg.scaling import compute_scale, normalize_columns
-from jaxtensor.core.validation.arrays import as_float_array, as_tensor, is_traced, require_finite
+from jaxtensor.core.validation.arrays import (
+    as_float_array,
+    as_tensor,
+    is_cp_model,
+    is_traced,
+    require_finite,
+)
 
 
 def symmetrize(tensor: Any) -> Array:
@@ -55,10 +62,12 @@ def require_cubical(shape: Sequence[int]) -> None:
 def as_symmetric_model(model: Any, shape: tuple[int, ...] | None) -> tuple[Array, Array, int]:
     """Return the weights, unit vectors and order of a fit or a symmetric CP model."""
     model = getattr(model, "model", model)
-    if not hasattr(model, "weights"):
+    if not is_cp_model(model):
         raise TypeError(f"expected a symmetric fit or CP model, not {type(model).__name__}.")
-    weights = as_float_array(model.weights, "weights")
-    vectors, *others = (as_float_array(factor, "a factor") for factor in model.factors)
+    weights, factors = model
+    vectors, *others = (as_float_array(factor, "a factor") for factor in factors)
+    weights = build_unit_weights([vectors]) if weights is None else weights
+    weights = as_float_array(weights, "weights")
     order = len(others) + 1
     if (
         order < 3

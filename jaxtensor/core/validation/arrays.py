@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxtensor.core.formats import CP, Tucker, require_matching_factors
+from jaxtensor.core.formats import CP, Tucker, build_unit_weights, require_matching_factors
 from jaxtensor.core.kernels.sharding import may_be_sharded
 
 _MASKED_FITS = (
@@ -164,6 +164,17 @@ def as_indices(values: Any, shape: Sequence[int]) -> Array:
     return jnp.where(indices < 0, indices + offsets, indices)
 
 
+def as_mask_array(mask: Any, shape: tuple[int, ...]) -> Any:
+    """Convert to an array that broadcasts to `shape`, leaving host data in NumPy."""
+    require_dense(mask, "mask")
+    traced = any(map(is_traced, jax.tree.leaves(mask)))
+    flags = jnp.asarray(mask) if traced else np.asarray(np.ma.filled(mask, 0))
+    sizes = zip(flags.shape[::-1], shape[::-1], strict=False)
+    if flags.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(f"mask has shape {flags.shape}, which does not broadcast to {shape}.")
+    return flags
+
+
 def as_weight_tensor(values: Any, shape: tuple[int, ...], dtype: np.dtype, name: str) -> Array:
     """Convert to a finite array of exactly this shape."""
     weights = as_float_array(values, name)
@@ -212,9 +223,16 @@ def as_factors(values: Any, shape: Sequence[int], rank: Sequence[int], name: str
     ]
 
 
+def is_cp_model(model: Any) -> bool:
+    """Whether `model` has weights, or is a pair (weights, factors) whose weights may be None."""
+    if isinstance(model, tuple | list) and not hasattr(model, "factors"):
+        return get_factors(model) is not model and (model[0] is None or np.ndim(model[0]) == 1)
+    return hasattr(model, "weights")
+
+
 def as_tucker(model: Any, name: str) -> Tucker:
     """Convert anything that unpacks as (core, factors) to one unbatched Tucker model."""
-    if hasattr(model, "weights"):
+    if is_cp_model(model):
         raise TypeError(f"{name} must be a Tucker model, not a CP model.")
     return _convert_model(model, name, Tucker)
 
@@ -229,7 +247,7 @@ def as_cp(model: Any, name: str) -> CP:
 def as_model(model: Any, name: str) -> Tucker | CP:
     """Convert a fit or a model of either format."""
     model = getattr(model, "model", model)
-    return as_cp(model, name) if hasattr(model, "weights") else as_tucker(model, name)
+    return as_cp(model, name) if is_cp_model(model) else as_tucker(model, name)
 
 
 def _convert_model(model: Any, name: str, model_type: Any) -> Any:
@@ -243,8 +261,10 @@ def _convert_model(model: Any, name: str, model_type: Any) -> Any:
             f"{name} must be a {kind} model or a pair ({first}, factors), not "
             f"{type(model).__name__}."
         ) from error
-    parts = [as_float_array(leading, f"the {first} of {name}", for_jit=True)]
-    parts += [as_float_array(factor, f"a factor of {name}", for_jit=True) for factor in factors]
+    parts = [as_float_array(factor, f"a factor of {name}", for_jit=True) for factor in factors]
+    if model_type is CP and leading is None and parts:
+        leading = build_unit_weights(parts)
+    parts.insert(0, as_float_array(leading, f"the {first} of {name}", for_jit=True))
     dtype = np.result_type(*(part.dtype for part in parts))
     leading, *factors = (part if part.dtype == dtype else part.astype(dtype) for part in parts)
     converted = model_type(leading, factors)

@@ -8,18 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxtensor.core.validation.arrays import as_tensor, is_traced, require_dense
-from jaxtensor.core.validation.labels import align_dimension
+from jaxtensor.core.executables import jit
+from jaxtensor.core.validation.arrays import as_mask_array, as_tensor, is_traced, require_dense
+from jaxtensor.core.validation.labels import align_broadcast
 
 
 def split_mask(values: Any, mask: Any) -> tuple[Array, Array | None]:
     """Return a tensor, and a boolean mask of its observed entries or None if all are known to be.
 
     The mask broadcasts to the tensor. It joins `mask` with that of a NumPy masked array.
+    A traced mask with values other than 0 and 1 cannot raise, and makes the tensor NaN.
     """
     require_dense(values, "tensor")
-    require_dense(mask, "mask")
-    mask, missing = _align_mask(mask, values), None
+    mask, missing = align_broadcast(mask, values, "mask"), None
     parts = jax.tree.leaves(values) if isinstance(values, list | tuple) else [values]
     if any(isinstance(part, np.ma.MaskedArray) for part in parts):
         values, missing = _split_masked_array(values)
@@ -29,14 +30,18 @@ def split_mask(values: Any, mask: Any) -> tuple[Array, Array | None]:
     if not any(isinstance(part, Array) for part in parts):
         values = np.asarray(values)
     shape = np.shape(values) if hasattr(values, "shape") else as_tensor(values).shape
-    observed: Any = True if mask is None else _as_boolean_mask(mask, shape)
+    flags = as_mask_array(True if mask is None else mask, shape)
+    observed = _as_boolean_mask(flags)
     observed = observed if missing is None else observed & ~missing
     if not is_traced(observed) and np.all(np.asarray(observed)):
         return as_tensor(values), None
     if isinstance(values, np.ndarray) and values.itemsize > 4 and not is_traced(observed):
         # Values at missing entries must not fail the float32 range check.
         values = np.where(observed, values, 0)
-    return as_tensor(values), jnp.asarray(observed)
+    tensor = as_tensor(values)
+    if is_traced(flags) and flags.dtype != bool:
+        tensor = _invalidate_unless_binary(tensor, flags)
+    return tensor, jnp.asarray(observed)
 
 
 def _split_masked_array(values: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -47,32 +52,25 @@ def _split_masked_array(values: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.stack(data), np.stack(missing)
 
 
-def _align_mask(mask: Any, tensor: Any) -> Any:
-    """Align a labelled mask with the dimensions and the labels of a labelled tensor."""
-    if not hasattr(tensor, "dims") or not hasattr(mask, "dims"):
-        return mask
-    names = tensor.dims
-    if not set(mask.dims) <= set(names):
-        raise ValueError(f"mask has dimensions {mask.dims}, but the tensor has {tuple(names)}.")
-    for name in mask.dims:
-        if name in mask.indexes and name in tensor.indexes:
-            # One mask can serve several selections from a data set.
-            mask = mask.isel({name: mask.indexes[name].isin(tensor.indexes[name])})
-            mask = align_dimension(mask, name, tensor.indexes[name], "mask")
-    return mask.expand_dims([name for name in names if name not in mask.dims]).transpose(*names)
-
-
-def _as_boolean_mask(mask: Any, shape: tuple[int, ...]) -> Any:
-    traced = any(map(is_traced, jax.tree.leaves(mask)))
-    flags = jnp.asarray(mask) if traced else np.asarray(np.ma.filled(mask, 0))
-    sizes = zip(flags.shape[::-1], shape[::-1], strict=False)
-    if flags.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
-        raise ValueError(f"mask has shape {flags.shape}, which does not broadcast to {shape}.")
+def _as_boolean_mask(flags: Any) -> Any:
+    """Return `flags != 0`, refusing concrete values other than 0 and 1."""
     if flags.dtype == bool:
         return flags
-    if flags.dtype.kind not in "iuf" or not (traced or np.all((flags == 0) | (flags == 1))):
-        raise ValueError("mask must hold true or 1 where observed, and false or 0 where missing.")
+    rule = "mask must hold true or 1 where observed, and false or 0 where missing"
+    if flags.dtype.kind not in "iuf":
+        raise ValueError(f"{rule}, but its dtype is {flags.dtype}.")
+    if not is_traced(flags) and (invalid := flags[(flags != 0) & (flags != 1)]).size:
+        raise ValueError(
+            f"{rule}, but it has {invalid.size} other values, such as {invalid[0]:g}. For counts "
+            "of observations, pass mask=counts > 0."
+        )
     return flags != 0
+
+
+@jit
+def _invalidate_unless_binary(tensor: Array, flags: Array) -> Array:
+    """Return NaN if a flag is neither 0 nor 1, so that every result reports a failure."""
+    return jnp.where(jnp.all((flags == 0) | (flags == 1)), tensor, jnp.nan)
 
 
 def require_entries(mask: Any, rank: Sequence[int], names: Sequence[str] | None) -> None:

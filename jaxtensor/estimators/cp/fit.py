@@ -16,7 +16,7 @@ from jaxtensor.core.validation.labels import get_labels
 from jaxtensor.core.validation.options import as_integer, as_tolerance
 from jaxtensor.estimators.cp.initialization import as_components, initialize_vectors
 from jaxtensor.estimators.cp.solvers import AlsOptions, fit_from_vectors
-from jaxtensor.estimators.driver import as_source, finalize_fit, is_sequential
+from jaxtensor.estimators.driver import align_start, as_source, finalize_fit, is_sequential
 from jaxtensor.estimators.tucker.fit import fit_hooi
 
 _REFINEMENT_SWEEPS = 2
@@ -65,7 +65,7 @@ def orthogonal_cp(
         A `CP` model in canonical form, with its residual and diagnostics.
     """
     source = as_source(tensor, mask)
-    rank, start = as_components(source, rank, init, key)
+    rank, start = as_components(source, rank, align_start(init, tensor), key)
     options = AlsOptions(as_integer(n_iter_max, "n_iter_max", 0), as_tolerance(tol), True, True)
     return finalize_fit(fit_orthogonal_cp(source, start, rank, options), source, get_labels(tensor))
 
@@ -137,7 +137,7 @@ def power_iteration(
         A `CP` model in canonical form.
     """
     source = as_source(tensor, mask)
-    rank, start = as_components(source, rank, init, key)
+    rank, start = as_components(source, rank, align_start(init, tensor), key)
     sequential, needs_als = is_sequential(update, source), not source.has_shared_gram
     if n_iter_max is None:
         n_iter_max = 200 if rank == 1 or needs_als else _REFINEMENT_SWEEPS

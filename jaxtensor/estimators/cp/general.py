@@ -28,7 +28,12 @@ from jaxtensor.estimators.cp.marquardt import run_marquardt
 from jaxtensor.estimators.cp.multistart import find_best_start, move_inside_bounds
 from jaxtensor.estimators.cp.solvers import fit_weights
 from jaxtensor.estimators.cp.systems import stack_factors, unstack_factors
-from jaxtensor.estimators.driver import as_dense_source, finalize_fit, require_named_start
+from jaxtensor.estimators.driver import (
+    align_start,
+    as_dense_source,
+    finalize_fit,
+    require_named_start,
+)
 from jaxtensor.estimators.masked.solvers import flag_too_few_entries
 
 _INITIAL_DAMPING = 1e-4
@@ -98,7 +103,7 @@ def fit_cp(
         return finalize_fit(fit, source, labels)
     if n_starts not in (None, 1):
         raise ValueError(f"n_starts is {n_starts}, but init gives the only start. Leave one out.")
-    start = as_initial_vectors(init, key, source, rank)
+    start = as_initial_vectors(align_start(init, tensor), key, source, rank)
     return finalize_fit(_fit_from_factors(source, start, objective, *limits), source, labels)
 
 

@@ -4,19 +4,23 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.scipy.sparse.linalg import cg
 
 from jaxtensor.core.canonical import compute_cosines, find_best_permutation, normalize_cp
 from jaxtensor.core.data.source import Dense
 from jaxtensor.core.executables import jit
-from jaxtensor.core.formats import CP
+from jaxtensor.core.formats import CP, Tucker
 from jaxtensor.core.kernels import compute_inner_products, matmul
 from jaxtensor.core.linalg.contract import project
 from jaxtensor.core.linalg.orthogonal import eigh
-from jaxtensor.core.linalg.scaling import invert_resolved
+from jaxtensor.core.linalg.scaling import compute_scale, invert_resolved
 from jaxtensor.core.validation.arrays import as_cp, as_tensor, require_finite, require_finite_parts
-from jaxtensor.core.validation.labels import align_with_mask
+from jaxtensor.core.validation.labels import align_model, align_with_mask
 from jaxtensor.estimators.driver import as_dense_source
+
+_ROUNDING_EPSILONS = 4
+_MAX_CG_STEPS = 1000
 
 
 def factor_match_score(model: Any, reference: Any, *, consider_weights: bool = True) -> Array:
@@ -29,7 +33,8 @@ def factor_match_score(model: Any, reference: Any, *, consider_weights: bool = T
     Parameters
     ----------
     model, reference
-        Fits or CP models of one shape, whose rows correspond. Their ranks may differ.
+        Fits or CP models of one shape. Their ranks may differ. Modes and rows are matched by label
+        if both have labels, and otherwise by position.
     consider_weights
         Whether to include the ratio of the weights.
 
@@ -38,6 +43,7 @@ def factor_match_score(model: Any, reference: Any, *, consider_weights: bool = T
     Array
         One number.
     """
+    model = align_model(model, reference, "model")
     model, reference = _as_finite_cp(model, "model"), _as_finite_cp(reference, "reference")
     if model.shape != reference.shape:
         raise ValueError(f"model has shape {model.shape}, but reference has {reference.shape}.")
@@ -60,9 +66,9 @@ def _compute_match_score(model: CP, reference: CP, consider_weights: bool) -> Ar
 def core_consistency(fit: Any, tensor: Any, *, mask: Any = None) -> Array:
     """Return the core consistency (CORCONDIA) of a CP model, as a percentage of at most 100.
 
-    It is 100 (1 - ||G - I||^2 / rank). G is the least-squares Tucker core for the model's factors,
-    with the weights in the first, and I is the diagonal core of ones. Where G is not unique, as at
-    a rank above a dimension, the one closest to I counts. Missing entries take the model's values.
+    It is 100 (1 - ||G - I||^2 / rank). G is the Tucker core that best fits the observed entries
+    with the model's factors, the first of which holds the weights. I is the diagonal core of ones.
+    At a rank above a dimension G is not unique, and the one closest to I counts.
 
     Parameters
     ----------
@@ -93,13 +99,33 @@ def core_consistency(fit: Any, tensor: Any, *, mask: Any = None) -> Array:
 def compute_core_consistency(source: Dense, model: CP) -> Array:
     """Return `core_consistency` for checked arguments."""
     weights, vectors = normalize_cp(model)
-    duals = []
+    transforms = []
     for factor in vectors:
         values, rotation = eigh(compute_inner_products(factor, factor))
-        duals.append(matmul(factor, matmul(rotation * invert_resolved(values), rotation.T)))
-    deviation = project(source.compute_residual(model), duals).reshape(model.rank, -1)
+        inverses = invert_resolved(values)
+        roots = jnp.sqrt(jnp.where(inverses > 0, inverses, 1))
+        transforms.append(rotation * jnp.where(inverses > 0, roots, 0))
+    # The least-squares core of the residual is G - I. Orthonormal bases give it directly.
+    bases = list(map(matmul, vectors, transforms))
+    core = project(source.compute_residual(model), bases)
+    if source.observed is not None:
+        core = _solve_observed_core(source.observed, bases, core)
+    deviation = project(core, [transform.T for transform in transforms]).reshape(model.rank, -1)
     deviation *= invert_resolved(weights)[:, None]
     return 100 * (1 - jnp.sum(jnp.square(deviation)) / model.rank)
+
+
+def _solve_observed_core(observed: Array, bases: list[Array], projection: Array) -> Array:
+    """Solve the normal equations of a core over the observed entries, without their matrix."""
+    # The eigenvalues lie in [0, 1], and the ridge removes those at the level of rounding error.
+    ridge = _ROUNDING_EPSILONS * float(jnp.finfo(projection.dtype).eps)
+
+    def apply_gram(core: Array) -> Array:
+        return project(observed * Tucker(core, bases).to_tensor(), bases) + ridge * core
+
+    scale = lax.stop_gradient(compute_scale(projection))
+    max_steps = min(10 * projection.size, _MAX_CG_STEPS)
+    return scale * cg(apply_gram, projection / scale, tol=ridge, maxiter=max_steps)[0]
 
 
 def _as_finite_cp(model: Any, name: str) -> CP:

@@ -23,7 +23,7 @@ from jaxtensor.core.linalg.scaling import compute_norm, compute_scale
 from jaxtensor.core.regression_fit import Origin, RegressionFit, restore_origin
 from jaxtensor.core.status import Status
 from jaxtensor.core.validation.arrays import as_float_array, is_traced, require_finite
-from jaxtensor.core.validation.labels import align_samples, get_labels
+from jaxtensor.core.validation.labels import Labels, align_samples, get_labels
 from jaxtensor.core.validation.options import (
     Rank,
     as_integer,
@@ -32,7 +32,7 @@ from jaxtensor.core.validation.options import (
     require_choice,
     require_scale,
 )
-from jaxtensor.estimators.driver import UPDATES, resolve_initial_factors
+from jaxtensor.estimators.driver import UPDATES, align_start, resolve_initial_factors
 from jaxtensor.estimators.regression.derivative import attach_derivative
 from jaxtensor.estimators.regression.gradient import as_optimizer, run_gradient_descent
 from jaxtensor.estimators.regression.initialization import compute_spectral_start
@@ -120,6 +120,7 @@ def tucker_regression(
         raise ValueError("optimizer applies only to solver='gradient'.")
     n_iter_max = MAX_ITERATIONS[solver] if n_iter_max is None else n_iter_max
     limits = as_integer(n_iter_max, "n_iter_max", 0), as_tolerance(tol)
+    init = align_start(init, Labels.from_fields(**labels))
     start = resolve_initial_factors(init, key, design.shape, ranks, design.dtype)
     options = Options(ranks, *limits, bool(intercept), update == "sequential", optimizer)
     fit = _fit(design, responses, penalty, start, options)

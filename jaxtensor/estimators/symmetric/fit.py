@@ -24,9 +24,9 @@ from jaxtensor.core.normal import draw_normal
 from jaxtensor.core.pytree import pytree_dataclass
 from jaxtensor.core.status import Info, Status
 from jaxtensor.core.validation.arrays import as_factor, get_factors, is_traced, require_directions
-from jaxtensor.core.validation.labels import get_labels
+from jaxtensor.core.validation.labels import align_vector, get_labels
 from jaxtensor.core.validation.options import as_integer, as_key, as_tolerance, require_choice
-from jaxtensor.estimators.driver import finalize_fit
+from jaxtensor.estimators.driver import align_start, finalize_fit
 from jaxtensor.estimators.symmetric import solvers as steps
 from jaxtensor.estimators.symmetric.derivative import compute_symmetric_tangents, symmetrize_tangent
 from jaxtensor.estimators.symmetric.initialization import (
@@ -165,6 +165,7 @@ def symmetric_cp(
         require_choice(init, ("svd", "random"), "init")
         n_random += init == "random"
     else:
+        init = align_vector(align_start(init, tensor), tensor, 0, "init")
         starts.append(_as_initial_vectors(init, (dimension, rank)).astype(array.dtype)[None])
     if n_random:
         if key is None:

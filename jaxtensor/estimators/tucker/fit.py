@@ -35,6 +35,7 @@ from jaxtensor.core.validation.options import (
 )
 from jaxtensor.estimators.driver import (
     UPDATES,
+    align_start,
     as_source,
     finalize_fit,
     is_sequential,
@@ -136,6 +137,7 @@ def hooi(
     ranks = as_tucker_rank(rank, source.shape, get_mode_names(tensor))
     sequential = is_sequential(update, source)
     n_iter_max, tol = as_integer(n_iter_max, "n_iter_max", 0), as_tolerance(tol)
+    init = align_start(init, tensor)
     start = resolve_initial_factors(init, key, source.shape, ranks, source.dtype)
     fit = fit_hooi(source, start, ranks, n_iter_max, tol, sequential)
     return finalize_fit(fit, source, get_labels(tensor))

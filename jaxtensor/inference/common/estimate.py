@@ -1,5 +1,6 @@
 """Estimates with standard errors, and the intervals and tests that follow."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxtensor.core.executables import jit
 from jaxtensor.core.kernels.thresholds import get_block_sizes
 from jaxtensor.core.pytree import pytree_dataclass, static_field
 from jaxtensor.core.validation.arrays import as_number_or_array, is_traced
+from jaxtensor.core.validation.labels import Labels, align_labels
 from jaxtensor.core.validation.options import as_probability, as_significance
 from jaxtensor.inference.common.f_distribution import compute_f_survival, compute_f_upper_quantile
 from jaxtensor.inference.common.regions import TestResult
@@ -40,6 +42,8 @@ class Estimate:
         error of a product of estimates is asymmetric.
     nonnegative
         Whether the targets are known to be non-negative, so that finite intervals stop at zero.
+    labels
+        The labels of `value`, to which a labelled target is aligned. Indexing drops them.
     """
 
     value: Array
@@ -47,6 +51,7 @@ class Estimate:
     df: float | None = static_field(default=None)
     skew: Array | None = None
     nonnegative: bool = static_field(default=False)
+    labels: Labels | None = static_field(default=None)
 
     def confidence_interval(
         self, confidence_level: ArrayLike = 0.95, *, simultaneous: bool = False
@@ -66,7 +71,8 @@ class Estimate:
             `low` and `high`, of the shape of `value`.
         """
         alpha = as_significance(confidence_level, self.value.dtype)
-        return _compute_interval(self, alpha, max(self.value.size, 1) if simultaneous else 1)
+        n_covered = max(self.value.size, 1) if simultaneous else 1
+        return _compute_interval(self._drop_labels(), alpha, n_covered)
 
     def contains(self, target: ArrayLike, confidence_level: ArrayLike = 0.95) -> Array:
         """Return whether each value's interval holds its target.
@@ -100,7 +106,7 @@ class Estimate:
         TestResult
             `statistic` and `pvalue`, of the shape of `value`.
         """
-        return _test_null(self, self._as_target(null, "null"))
+        return _test_null(self._drop_labels(), self._as_target(null, "null"))
 
     def discoveries(self, false_discovery_rate: ArrayLike = 0.05, null: ArrayLike = 0.0) -> Array:
         """Return which values differ from `null`, by the Benjamini-Hochberg rule over them all.
@@ -128,12 +134,17 @@ class Estimate:
         def select_entries(leaf: Array) -> Array:
             return jnp.broadcast_to(leaf, self.value.shape).at[index].get(mode="fill")
 
-        return jax.tree.map(select_entries, self)
+        return jax.tree.map(select_entries, self._drop_labels())
 
     # Python would otherwise iterate by indexing, with one device operation per entry.
     __iter__ = None
 
+    def _drop_labels(self) -> "Estimate":
+        """Remove `labels`, so that estimates with any labels share their executables."""
+        return dataclasses.replace(self, labels=None)
+
     def _as_target(self, values: ArrayLike, name: str) -> Array:
+        values = align_labels(values, self.labels, name)
         return as_number_or_array(values, name, self.value.shape).astype(self.value.dtype)
 
     def __repr__(self) -> str:

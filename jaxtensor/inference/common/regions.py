@@ -21,6 +21,7 @@ from jaxtensor.core.validation.arrays import (
     get_factors,
     is_traced,
 )
+from jaxtensor.core.validation.labels import Labels, align_model, align_vector
 from jaxtensor.core.validation.options import as_significance
 from jaxtensor.inference.common.arguments import require_unbatched
 from jaxtensor.inference.common.f_distribution import compute_f_survival, compute_f_upper_quantile
@@ -49,6 +50,7 @@ def subspace_distance(first: Any, second: Any) -> Array:
     Array, shape ()
         The sum of the squared sines of the principal angles.
     """
+    second = align_vector(second, first, 0, "the second subspace")
     first = as_float_array(first, "the first subspace", for_jit=True)
     if first.ndim not in (1, 2) or not first.size:
         raise ValueError(f"the first subspace has shape {first.shape}; expected (dimension, rank).")
@@ -109,6 +111,8 @@ class Region:
         The degrees of freedom of sigma in the F distribution, or None for the normal limit.
     draws
         Bootstrap values of the distance over its mean. If given, they replace those distributions.
+    labels
+        The labels of the rows of `center`, to which a labelled subspace is aligned.
     """
 
     center: Array
@@ -117,6 +121,7 @@ class Region:
     makes_claim: Array
     residual_df: Array | float | None
     draws: Array | None = None
+    labels: Labels | None = static_field(default=None)
 
     def radius(self, confidence_level: ArrayLike = 0.95) -> Array:
         """Return the largest distance inside the region.
@@ -147,6 +152,7 @@ class Region:
             The squared Frobenius sin-theta distance.
         """
         require_unbatched(self.expected_distance)
+        subspace = align_vector(subspace, self.labels, 0, "the subspace")
         return _compute_validated_distance(self.center, subspace)
 
     def contains(self, subspace: Any, confidence_level: ArrayLike = 0.95) -> Array:
@@ -189,8 +195,8 @@ class Region:
         return _compute_radius(self._drop_center(), alpha, self._is_whole_space)
 
     def _drop_center(self) -> "Region":
-        """Remove `center`, so that regions of all shapes share their executables."""
-        return dataclasses.replace(self, center=None)  # type: ignore[arg-type]
+        """Remove `center` and `labels`, so that regions of all shapes share their executables."""
+        return dataclasses.replace(self, center=None, labels=None)  # type: ignore[arg-type]
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -267,10 +273,13 @@ class JointRegion:
     ----------
     skipped
         The index of a mode that has no region, if there is one.
+    labels
+        The labels of all modes, to which labelled subspaces are aligned.
     """
 
     regions: Sequence[Region]
     skipped: int | None = static_field(default=None)
+    labels: Labels | None = static_field(default=None)
 
     @property
     def makes_claim(self) -> Array:
@@ -325,10 +334,16 @@ class JointRegion:
         TestResult
             The smallest of the modes' p-values as `statistic`, and the joint `pvalue`.
         """
-        factors = get_factors(subspaces)
+        factors, labels = get_factors(subspaces), self.labels
+        modes = [mode for mode in range(len(self.regions) + 1) if mode != self.skipped]
+        modes = modes[: len(self.regions)]
         includes_skipped = isinstance(factors, Sequence) and len(factors) == len(self.regions) + 1
         if includes_skipped and self.skipped is not None:
-            subspaces = [factor for mode, factor in enumerate(factors) if mode != self.skipped]
+            labels = labels and labels.drop_coordinates([self.skipped])
+            factors = get_factors(align_model(subspaces, labels, "subspaces"))
+            subspaces = [factors[mode] for mode in modes]
+        else:
+            subspaces = align_model(subspaces, labels and labels.select_axes(modes), "subspaces")
         shape, rank = zip(*(region._shape for region in self.regions), strict=True)
         pairs = zip(self.regions, as_factors(subspaces, shape, rank, "subspaces"), strict=True)
         smallest = jnp.min(jnp.stack([region.test(factor).pvalue for region, factor in pairs]))

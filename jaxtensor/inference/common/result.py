@@ -16,6 +16,7 @@ from jaxtensor.core.validation.labels import (
     Coordinates,
     format_mode,
     get_slice_labels,
+    read_labels,
     resolve_mode,
 )
 from jaxtensor.inference.common.arguments import require_unbatched
@@ -155,6 +156,19 @@ class Inference(abc.ABC):
     def summary(self, confidence_level: float = 0.95) -> Summary:
         """Describe the inference."""
 
+    def _attach_labels(self, result: Any, *modes: int | str | None) -> Any:
+        """Give a region or an estimate the labels of these modes, by default of all.
+
+        None stands for an axis of components.
+        """
+        if not (labels := read_labels(self)):
+            return result
+        order = len(labels.names)
+        axes = [
+            mode if mode is None else resolve_mode(mode, order, self.mode_names) for mode in modes
+        ]
+        return dataclasses.replace(result, labels=labels.select_axes(axes or range(order)))
+
 
 class LoadingInference(Inference):
     """A result with intervals for the entries of the factors of its `model`."""
@@ -233,7 +247,8 @@ class SubspaceInference(Inference):
         Region
             Its `center` has shape (dimension, rank).
         """
-        return self.regions[resolve_mode(mode, len(self.regions), self.mode_names)]
+        mode = resolve_mode(mode, len(self.regions), self.mode_names)
+        return self._attach_labels(self.regions[mode], mode)
 
     def subspaces(self) -> JointRegion:
         """Return the region for all modes at once.
@@ -243,7 +258,7 @@ class SubspaceInference(Inference):
         JointRegion
             It covers all its modes at once with the stated probability.
         """
-        return JointRegion(self.regions)
+        return self._attach_labels(JointRegion(self.regions))
 
     def summary(self, confidence_level: float = 0.95) -> Summary:
         """Describe the inference: failed checks first, then each mode's radius.

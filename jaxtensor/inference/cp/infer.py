@@ -13,6 +13,7 @@ from jaxtensor.core.executables import jit
 from jaxtensor.core.fit import Fit, Objective
 from jaxtensor.core.formats import CP, count_parameters
 from jaxtensor.core.validation.arrays import as_cp, as_float_array, is_traced
+from jaxtensor.core.validation.labels import align_model
 from jaxtensor.core.validation.options import require_choice, require_scale
 from jaxtensor.estimators.cp.metrics import compute_core_consistency
 from jaxtensor.inference.common import arguments
@@ -105,7 +106,7 @@ def infer_cp(  # type: ignore[misc]
         )
     if not isinstance(noise, IndependentSlices):
         arguments.require_noise_model(noise, ("iid",), "infer_cp")
-    model = as_cp(fit.model if isinstance(fit, Fit) else fit, "fit")
+    model = as_cp(fit.model if isinstance(fit, Fit) else align_model(fit, tensor, "fit"), "fit")
     objective = fit.objective if isinstance(fit, Fit) else _get_bare_objective(model, method)
     if model.rank > min(model.shape) and objective.orthogonal_start:
         raise ValueError(f"{model.rank} components cannot be orthogonal in shape {model.shape}.")

@@ -66,7 +66,7 @@ class CPInference(FactorInference):
         """
         mode = self._resolve_mode(mode)
         require_component(component, self.model.rank)
-        return self.error_model.build_region(mode, component)
+        return self._attach_labels(self.error_model.build_region(mode, component), mode)
 
     def loadings(self, mode: int | str) -> Estimate:
         """Estimate the (dimension, rank) factor of a mode, corrected for shrinkage.
@@ -81,7 +81,8 @@ class CPInference(FactorInference):
         Estimate, shape (dimension, rank)
             The entries of the factor.
         """
-        return self.error_model.estimate_linear_forms(self._resolve_mode(mode), None)
+        estimate = self.error_model.estimate_linear_forms(self._resolve_mode(mode), None)
+        return self._attach_labels(estimate, mode, None)
 
     def linear_form(self, mode: int | str, direction: Any) -> Estimate:
         """Estimate the inner product of a vector with each component's true vector in a mode.
@@ -123,12 +124,14 @@ class CPInference(FactorInference):
         require_unbatched(self.sigma)
         indices = None if indices is None else as_indices(indices, self.model.shape)
         if isinstance(self.error_model, AsymptoticErrorModel):
-            return self.error_model.estimate_entries(indices, thresholded)
-        if not thresholded:
+            estimate = self.error_model.estimate_entries(indices, thresholded)
+        elif thresholded:
+            estimate = self.error_model.estimate_entries(indices)
+        else:
             raise ValueError(
                 "thresholded=False applies only to method='asymptotic' with orthogonal components."
             )
-        return self.error_model.estimate_entries(indices)
+        return self._attach_labels(estimate) if indices is None else estimate
 
     def functional(self, Q: Any) -> Estimate:
         """Estimate the inner product of the noiseless tensor with `Q`.

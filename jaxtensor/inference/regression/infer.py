@@ -98,7 +98,7 @@ def infer_regression(
     elif own_fit and intercept != own_fit.has_intercept:
         raise ValueError(f"intercept={intercept!r} contradicts the fit; leave it out.")
 
-    X, y = align_samples(align_labels(X, own_fit, "X"), y)
+    X, y = align_samples(align_labels(X, fit, "X"), y)
     data, origin = None, Origin()
     if own_fit and own_fit.ridge is not None:
         # The data would refit the core without the penalty, and no claim needs it.

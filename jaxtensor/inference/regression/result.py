@@ -1,5 +1,6 @@
 """The result of `infer_regression`."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtensor.core.formats import Tucker
 from jaxtensor.core.pytree import pytree_dataclass, static_field
 from jaxtensor.core.regression_fit import as_new_samples
 from jaxtensor.core.validation.arrays import as_indices, is_traced, require_finite
-from jaxtensor.core.validation.labels import align_labels
+from jaxtensor.core.validation.labels import align_labels, read_labels
 from jaxtensor.inference.common.arguments import require_unbatched
 from jaxtensor.inference.common.estimate import Estimate
 from jaxtensor.inference.common.result import LoadingInference, SubspaceInference
@@ -77,7 +78,8 @@ class RegressionInference(SubspaceInference, LoadingInference):
         """
         shape = self._shape
         indices = None if indices is None else as_indices(indices, shape)
-        return estimate_coefficients(self.diagnostics, indices, self._claim, self.df)
+        estimate = estimate_coefficients(self.diagnostics, indices, self._claim, self.df)
+        return self._attach_labels(estimate) if indices is None else estimate
 
     def loadings(self, mode: int | str) -> Estimate:
         """Estimate the factor of a mode, corrected for shrinkage.
@@ -95,7 +97,10 @@ class RegressionInference(SubspaceInference, LoadingInference):
         Estimate, shape (dimension, rank)
             The entries of the factor.
         """
-        return estimate_loadings(self.diagnostics, self._resolve_mode(mode), self._claim, self.df)
+        estimate = estimate_loadings(
+            self.diagnostics, self._resolve_mode(mode), self._claim, self.df
+        )
+        return self._attach_labels(estimate, mode, None)
 
     def functional(self, Q: Any) -> Estimate:
         """Estimate the inner product of the coefficients with `Q`.
@@ -143,7 +148,10 @@ class RegressionInference(SubspaceInference, LoadingInference):
         estimate = estimate_inner_products(self.diagnostics, samples, target, self._claim, self.df)
         if not is_traced(estimate.value) and not jnp.all(jnp.isfinite(estimate.value)):
             require_finite(values, name)
-        return estimate[0] if is_single else estimate
+        if is_single:
+            return estimate[0]
+        labels = read_labels(values) if hasattr(values, "dims") else None
+        return dataclasses.replace(estimate, labels=labels and labels.select_axes([0]))
 
     @property
     def _claim(self) -> Array:

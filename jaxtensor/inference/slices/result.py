@@ -149,7 +149,7 @@ class SliceTuckerInference(SliceInference):
         Region
             Its `center` has shape (dimension, rank).
         """
-        return self.regions[self._resolve_other_mode(mode)]
+        return self._attach_labels(self.regions[self._resolve_other_mode(mode)], mode)
 
     def subspaces(self) -> JointRegion:
         """Return the region for all modes but the units' at once.
@@ -159,7 +159,8 @@ class SliceTuckerInference(SliceInference):
         JointRegion
             It covers all its modes at once with the stated probability.
         """
-        return JointRegion([region for region in self.regions if region], self.axis)
+        regions = [region for region in self.regions if region]
+        return self._attach_labels(JointRegion(regions, self.axis))
 
     def loadings(self, mode: int | str, *, target: str = "subspace") -> Estimate:
         """Estimate the factor of a mode.
@@ -183,11 +184,12 @@ class SliceTuckerInference(SliceInference):
         factor = self.model.factors[mode]
         if target == "singular":
             claim = self._find_distinct_vectors(mode)
-            return self._estimate_vectors(factor, self.deviations.vectors[mode], claim)
+            estimate = self._estimate_vectors(factor, self.deviations.vectors[mode], claim)
+            return self._attach_labels(estimate, mode, None)
         rows = self.deviations.across[mode]
         stacked = rows.reshape(-1, factor.shape[1])
         shrinkage = matmul(factor, compute_inner_products(stacked, stacked))
-        return self._build_estimate(factor, rows, shrinkage)
+        return self._attach_labels(self._build_estimate(factor, rows, shrinkage), mode, None)
 
     def singular_values(self, mode: int | str) -> Estimate:
         """Estimate the population's singular values in one mode, for a sample of this size.
@@ -262,7 +264,7 @@ class SliceCPInference(SliceInference):
         """
         regions = self.regions[self._resolve_mode(mode)]
         require_component(component, self.model.rank)
-        return jax.tree.map(lambda leaf: leaf[component], regions)
+        return self._attach_labels(jax.tree.map(lambda leaf: leaf[component], regions), mode)
 
     def loadings(self, mode: int | str) -> Estimate:
         """Estimate the (dimension, rank) factor of a mode.
@@ -279,7 +281,8 @@ class SliceCPInference(SliceInference):
         """
         mode = self._resolve_mode(mode)
         estimate = self._estimate_vectors(self.model.factors[mode], self.deviations.across[mode])
-        return dataclasses.replace(estimate, nonnegative=mode in self.objective.nonnegative)
+        estimate = dataclasses.replace(estimate, nonnegative=mode in self.objective.nonnegative)
+        return self._attach_labels(estimate, mode, None)
 
     def linear_form(self, mode: int | str, direction: Any) -> Estimate:
         """Estimate the inner product of a vector with each component's vector in a mode.

@@ -61,7 +61,7 @@ def infer_spikes(
     require_sigma(sigma)
     own_fit = fit if isinstance(fit, Fit) else None
     if tensor is not None:
-        tensor = as_symmetric(align_labels(tensor, own_fit, "tensor"))
+        tensor = as_symmetric(align_labels(tensor, fit, "tensor"))
     elif own_fit is None:
         raise TypeError("a bare model needs its data: infer_spikes(model, tensor).")
     weights, vectors, order = as_symmetric_model(fit, None if tensor is None else tensor.shape)

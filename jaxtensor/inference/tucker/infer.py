@@ -18,6 +18,7 @@ from jaxtensor.core.linalg.contract import compute_outer_product
 from jaxtensor.core.linalg.scaling import estimate_sigma
 from jaxtensor.core.regression_fit import RegressionFit
 from jaxtensor.core.validation.arrays import as_tucker
+from jaxtensor.core.validation.labels import align_model
 from jaxtensor.core.validation.options import as_tucker_rank, require_choice
 from jaxtensor.inference.common import arguments
 from jaxtensor.inference.common.calibration import count_residual_df
@@ -100,7 +101,7 @@ def infer_tucker(  # type: ignore[misc]
         arguments.require_noise_model(noise, ("iid", "heteroskedastic"), "infer_tucker")
     if isinstance(fit, RegressionFit):
         raise TypeError("this is a regression fit; use infer_regression(fit, X, y, noise=...).")
-    model = as_tucker(fit.model if isinstance(fit, Fit) else fit, "fit")
+    model = as_tucker(fit.model if isinstance(fit, Fit) else align_model(fit, tensor, "fit"), "fit")
     rank = as_tucker_rank(model.rank, model.shape)
     if isinstance(noise, IndependentSlices):
         unused = {"sigma": sigma, "singular_values": singular_values}

@@ -63,7 +63,8 @@ class TuckerInference(SubspaceInference, FactorInference):
             Of shape `indices.shape[:-1]`, or `model.shape` without `indices`.
         """
         indices = None if indices is None else as_indices(indices, self.model.shape)
-        return estimate_entries(self.errors, indices, self._get_claim("entries"), self.df)
+        estimate = estimate_entries(self.errors, indices, self._get_claim("entries"), self.df)
+        return self._attach_labels(estimate) if indices is None else estimate
 
     def functional(self, Q: Any) -> Estimate:
         """Estimate the inner product of the noiseless tensor with `Q`.
@@ -104,7 +105,10 @@ class TuckerInference(SubspaceInference, FactorInference):
             self._require_iid("singular vectors")
             rotation = measure_rotation(self.errors, mode)
         factor = self.model.factors[mode]
-        return estimate_loadings(factor, self.factor_covariances[mode], rotation, claim, self.df)
+        estimate = estimate_loadings(
+            factor, self.factor_covariances[mode], rotation, claim, self.df
+        )
+        return self._attach_labels(estimate, mode, None)
 
     def singular_values(self, mode: int | str) -> Estimate:
         """Estimate the singular values of a mode's unfolding, corrected for their upward bias.
