@@ -7,18 +7,28 @@ import numpy as np
 
 from jaxtensor.core.fit import Fit
 from jaxtensor.core.validation.arrays import as_model, require_finite
-from jaxtensor.core.validation.labels import format_mode, get_slice_labels, resolve_mode
+from jaxtensor.core.validation.labels import (
+    align_labels,
+    format_mode,
+    resolve_mode,
+)
 from jaxtensor.core.validation.options import as_integer
 from jaxtensor.inference.common import arguments
 from jaxtensor.inference.common.calibration import count_residual_df
 from jaxtensor.inference.residuals.noise_tests import REJECTION_LEVEL, ResidualChecks
-from jaxtensor.plot.axes import add_note, as_axes, label_slices, use_log_scale
+from jaxtensor.plot.axes import (
+    add_legend_above_data,
+    as_axes,
+    label_slices,
+    use_log_scale,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# With more slices than this, error bars merge, and a band is clearer.
-_MAX_BARS = 30
+# With more slices than this, a line has no markers, and points are small.
+_MAX_MARKERS = 30
+_DENSE_POINT_STYLE = {"markersize": 2, "elinewidth": 0.5}
 # The bars of the checks stop at these multiples of their limits.
 _BAR_RANGE = 0.1, 10.0
 
@@ -33,6 +43,8 @@ def loadings(
     **options: Any,
 ) -> "Axes":
     """Draw `inference.loadings(mode, **options)` with its intervals: one component, or all.
+
+    Numeric and time labels give a line with a band. Other labels, or none, give points with bars.
 
     Parameters
     ----------
@@ -66,8 +78,8 @@ def loadings(
     if component is not None and as_integer(component, "component", -rank) >= rank:
         raise ValueError(f"component {component} does not exist; there are {rank}.")
     components = range(rank) if component is None else [component % rank]
-    ax, x = _label_axes(inference, mode, ax)
-    spacing = 0.5 * np.min(np.abs(np.diff(x)), initial=1) / len(components)
+    ax, x, is_scale = _label_axes(inference, mode, ax)
+    rows = np.argsort(x)
     for position, k in enumerate(components):
         value, bounds = np.asarray(values)[:, k], np.stack([low, high])[:, :, k]
         is_finite = np.isfinite(bounds).all()
@@ -76,16 +88,18 @@ def loadings(
             "label": f"component {k}" + ("" if is_finite else ": no claim"),
         }
         bounds = bounds if is_finite else np.stack([value, value])
-        if size > _MAX_BARS:
-            ax.plot(x, value, **style)
-            ax.fill_between(x, bounds[0], bounds[1], color=style["color"], alpha=0.3, linewidth=0)
+        if is_scale:
+            marker = "o" if size <= _MAX_MARKERS else ""
+            ax.plot(x[rows], value[rows], marker=marker, markersize=3.5, **style)
+            ax.fill_between(x[rows], *bounds[:, rows], color=f"C{k}", alpha=0.3, linewidth=0)
         else:
-            shift = spacing * (position - (len(components) - 1) / 2)
-            ax.errorbar(x + shift, value, np.abs(bounds - value), fmt="o", markersize=3.5, **style)
+            shift = (position - (len(components) - 1) / 2) / (2 * len(components))
+            style |= {"markersize": 3.5} if size <= _MAX_MARKERS else _DENSE_POINT_STYLE
+            ax.errorbar(x + shift, value, np.abs(bounds - value), fmt="o", **style)
     ax.axhline(0, color="black", linewidth=0.6)
     interval = f", with {100 * confidence_level:g}% interval" if has_intervals else ""
     ax.set_ylabel(f"loading{interval}")
-    ax.legend()
+    add_legend_above_data(ax)
     return ax
 
 
@@ -115,6 +129,7 @@ def scree(
         The Axes that was drawn on.
     """
     model, own_fit = as_model(fit, "fit"), fit if isinstance(fit, Fit) else None
+    tensor = align_labels(tensor, fit, "tensor")
     data, observed = arguments.as_observed(own_fit, tensor, None, model.shape)
     if observed is not None:
         raise ValueError(
@@ -210,27 +225,30 @@ def slice_variances(inference: Any, mode: int | str, *, ax: "Axes | None" = None
     from scipy.special import chdtri
 
     checks = _get_residual_checks(inference)
-    ax, x = _label_axes(inference, mode, ax)
+    ax, x, _ = _label_axes(inference, mode, ax)
     mode = resolve_mode(mode, len(checks.slice_df), inference.mode_names)
     df = np.maximum(np.asarray(checks.slice_df[mode], float), 1)
     low, high = (chdtri(df, tail) / df for tail in (0.975, 0.025))
     ratios = np.asarray(checks.slice_variances[mode])
-    ax.fill_between(x, low, high, color="0.85", step="mid", label="iid noise")
+    rows = np.argsort(x)
+    ax.fill_between(x[rows], low[rows], high[rows], color="0.85", step="mid", label="iid noise")
     ax.plot(x, ratios, "o", markersize=3.5, label="slices")
     use_log_scale(ax, "y")
     ax.set_ylabel("variance over that of all entries")
     if n_exact := np.sum(ratios == 0):
-        add_note(ax, f"{n_exact} without noise")
-    ax.legend()
+        ax.plot([], [], " ", label=f"{n_exact} without noise")
+    add_legend_above_data(ax)
     return ax
 
 
-def _label_axes(inference: Any, mode: int | str, ax: "Axes | None") -> tuple["Axes", np.ndarray]:
+def _label_axes(
+    inference: Any, mode: int | str, ax: "Axes | None"
+) -> tuple["Axes", np.ndarray, bool]:
     ax, shape = as_axes(ax), as_model(inference, "fit").shape
     names, coordinates = (getattr(inference, key, None) for key in ("mode_names", "coordinates"))
     mode = resolve_mode(mode, len(shape), names)
-    labels = get_slice_labels(coordinates, mode, shape[mode])
-    return ax, label_slices(ax, format_mode(mode, names), labels)
+    labels = coordinates and coordinates[mode]
+    return ax, *label_slices(ax, format_mode(mode, names), labels, shape[mode])
 
 
 def _get_residual_checks(inference: Any) -> ResidualChecks:

@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxtensor.core.validation.labels import align_labels, read_labels
 from jaxtensor.core.validation.options import as_probability
+from jaxtensor.montecarlo.summary_statistics import compute_wilson_interval
 from jaxtensor.plot.axes import add_note, as_axes
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
-_STATISTIC_COLUMNS = ("n", "mean", "sd", "mc_error", "low", "high", "n_failed")
+_STATISTIC_COLUMNS = ("n", "mean", "sd", "mc_error", "low", "high", "n_failed", "n_no_claim")
 
 
 def normal_histogram(values: Any, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
@@ -49,18 +51,18 @@ def normal_histogram(values: Any, *, ax: "Axes | None" = None, **style: Any) -> 
 
 
 def coverage(
-    summary: "pd.DataFrame", x: str, *, nominal: float = 0.95, ax: "Axes | None" = None
+    summary: "pd.DataFrame", x: str, *, nominal: float | None = 0.95, ax: "Axes | None" = None
 ) -> "Axes":
     """Draw coverage with its Monte Carlo intervals against the design column `x`.
 
     Parameters
     ----------
     summary : pandas.DataFrame
-        Rows of `Result.summary()`. Each output becomes one line, or one for each level of the other
-        design factors.
+        Rows of `Result.summary()`, or of `Result.compute_performance()`, whose "coverage" rows are
+        drawn. Each output becomes one line, or one for each level of the other design factors.
     x : str
         The design column for the horizontal axis.
-    nominal : float
+    nominal : float or None
         The nominal coverage, drawn as a dashed line.
     ax : matplotlib.axes.Axes, optional
         The Axes to draw on; by default the current one.
@@ -72,18 +74,47 @@ def coverage(
     """
     import pandas as pd
 
-    ax, summary = as_axes(ax), summary.reset_index(drop=True)
+    summary, ax = _as_coverage_rows(summary, x), as_axes(ax)
     labels = summary["output"].astype(str)
     for factor in _find_other_factors(summary, x):
         labels += f", {factor} = " + summary[factor].map(str)
     for label, rows in summary.groupby(labels, sort=False):
         rows = rows.sort_values(x) if pd.api.types.is_numeric_dtype(rows[x]) else rows
         bars = [rows["mean"] - rows["low"], rows["high"] - rows["mean"]]
-        ax.errorbar(rows[x], rows["mean"], bars, marker="o", capsize=3, label=label)
-    ax.axhline(nominal, color="black", linewidth=1, linestyle="--")
+        levels = rows[x].map(str) if rows[x].dtype == object else rows[x]
+        ax.errorbar(levels, rows["mean"], bars, marker="o", capsize=3, label=label)
+    _draw_nominal_line(ax, nominal, 1)
     ax.set(xlabel=x, ylabel="coverage")
     ax.legend()
     return ax
+
+
+def _draw_nominal_line(ax: "Axes", nominal: float | None, scale: float) -> None:
+    if nominal is not None:
+        height = scale * float(as_probability(nominal, "nominal", 0.95))
+        ax.axhline(height, color="black", linewidth=1, linestyle="--")
+
+
+def _as_coverage_rows(table: Any, x: str) -> "pd.DataFrame":
+    """Return rows with the columns `mean`, `low` and `high`, from either kind of table."""
+    columns = list(getattr(table, "columns", ()))
+    if {"output", "measure", "n", "value"} <= set(columns):
+        table = table[table["measure"] == "coverage"]
+        if table.empty:
+            raise ValueError(
+                'summary has no row whose measure is "coverage"; give compute_performance a '
+                "standard_error."
+            )
+        low, high = compute_wilson_interval(table["value"], table["n"].clip(lower=1), 0.95)
+        table = table.assign(mean=table["value"], low=low, high=high).drop(columns="value")
+    elif not {"output", "mean", "low", "high"} <= set(columns):
+        raise TypeError(
+            "summary must hold rows of Result.summary() or Result.compute_performance(), not a "
+            f"{type(table).__name__} with the columns {columns}."
+        )
+    if x not in columns:
+        raise ValueError(f"x={x!r} is not a column of summary; the columns are {columns}.")
+    return table.reset_index(drop=True)
 
 
 def _find_other_factors(summary: "pd.DataFrame", x: str) -> list[str]:
@@ -132,7 +163,7 @@ def normal_qq(values: Any, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
 
 
 def zip_intervals(
-    low: Any, high: Any, truth: Any, *, nominal: float = 0.95, ax: "Axes | None" = None
+    low: Any, high: Any, truth: Any, *, nominal: float | None = 0.95, ax: "Axes | None" = None
 ) -> "Axes":
     """Draw one interval per replicate, less its truth, with the furthest misses at the top.
 
@@ -145,7 +176,7 @@ def zip_intervals(
         The interval bounds, one per replicate, of equal shape.
     truth : array_like
         The true value: a scalar, or an array of that shape.
-    nominal : float
+    nominal : float or None
         The nominal coverage, drawn as a dashed line.
     ax : matplotlib.axes.Axes, optional
         The Axes to draw on; by default the current one.
@@ -155,7 +186,8 @@ def zip_intervals(
     matplotlib.axes.Axes
         The Axes that was drawn on.
     """
-    nominal = float(as_probability(nominal, "nominal", 0.95))
+    reference = low if read_labels(low) else high
+    high, truth = align_labels(high, reference, "high"), align_labels(truth, reference, "truth")
     if np.shape(high) != np.shape(low) or (np.ndim(truth) and np.shape(truth) != np.shape(low)):
         raise ValueError(
             f"low, high and truth have shapes {np.shape(low)}, {np.shape(high)} and "
@@ -171,7 +203,7 @@ def zip_intervals(
         label = f"{rows.sum() / max(len(low), 1):.1%} {verb}"
         ax.hlines(centiles[rows], low[rows], high[rows], color, linewidth=0.7, label=label)
     ax.axvline(0, color="black", linewidth=1)
-    ax.axhline(100 * nominal, color="black", linewidth=1, linestyle="--")
+    _draw_nominal_line(ax, nominal, 100)
     ax.set(xlabel="interval less the truth", ylabel="centile of the error over the width")
     ax.legend(loc="lower right", title=None if finite.all() else f"{np.sum(~finite)} not finite")
     return ax

@@ -40,3 +40,21 @@ def test_zip_and_qq_plots_handle_non_finite_values(ax):
     values = np.append(2 * np.random.default_rng(0).standard_normal(500), np.nan)
     points = jt.plot.normal_qq(values, ax=ax.figure.add_subplot()).lines[1]
     assert np.polyfit(*points.get_data(), 1)[0] == pytest.approx(2, abs=0.2)
+
+
+def test_coverage_plot_accepts_performance_rows_and_no_nominal_level(ax):
+    estimates = np.array([[0.0, 1, 3, 0], [0, 3, 3, 3]])
+    values = {"estimate": estimates, "error": np.ones((2, 4)), "covers": estimates < 2}
+    result = jt.montecarlo.Result(values, [{"rank": (2, 2)}, {"rank": (3, 2)}], 0, 0, 0)
+    rows = result.compute_performance("estimate", truth=0, standard_error="error")
+    (bars,) = jt.plot.coverage(rows, "rank", nominal=None, ax=ax).containers
+    assert bars.lines[0].get_ydata().tolist() == [0.75, 0.25]
+    expected = result.summary().query("output == 'covers'")[["low", "high"]]
+    np.testing.assert_allclose(np.array(bars.lines[2][0].get_segments())[..., 1], expected)
+    assert "--" not in [line.get_linestyle() for line in ax.lines]
+    with pytest.raises(ValueError, match="x='size' is not a column"):
+        jt.plot.coverage(rows, "size", ax=ax)
+    with pytest.raises(ValueError, match='no row whose measure is "coverage"'):
+        jt.plot.coverage(result.compute_performance("estimate", truth=0), "rank", ax=ax)
+    with pytest.raises(TypeError, match="summary must hold rows"):
+        jt.plot.coverage(result, "rank", ax=ax)
