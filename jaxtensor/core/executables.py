@@ -179,7 +179,7 @@ def can_evaluate() -> bool:
         _cache.route != "compiled"
         and jax.default_backend() == "cpu"
         and not any(setting.value for setting in settings)
-        and not jax.config.jax_disable_jit
+        and not jax.config.values["jax_disable_jit"]
     )
 
 

@@ -20,8 +20,8 @@ from jaxtensor.core.interpreter.rules import RULES, find_function
 SHAPE = 4, 5, 5
 SPECIAL_FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3e9, -3e9, np.inf, -np.inf, np.nan]
 SPECIAL_INTEGERS = [0, -1, 31, 32, 2**31 - 1, -(2**31)]
-UNARY = """abs neg acos acosh asin asinh atan atanh cbrt ceil cosh exp exp2 expm1 floor is_finite log
-log1p logistic rsqrt sinh sqrt square tanh erf erfc erf_inv sign round"""
+UNARY = """abs neg acos acosh asin asinh atan atanh cbrt ceil cosh exp exp2 expm1 floor is_finite
+log log1p logistic rsqrt sinh sqrt square tanh erf erfc erf_inv sign round"""
 BINARY = "add sub mul div rem max min eq ne lt le gt ge"
 BITWISE = "bitwise_and bitwise_or bitwise_xor shift_left shift_right_logical shift_right_arithmetic"
 
