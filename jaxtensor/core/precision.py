@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxtensor.core.executables import allow_rank_promotion
 from jaxtensor.core.kernels.dispatch import require_float64
-from jaxtensor.core.validation.arrays import is_traced
+from jaxtensor.core.validation.arrays import as_jax_array, is_traced
 
 # Marks the library's own batching rules in a trace. The version number covers their code.
 SCOPE_NAME = "jaxtensor_float64"
@@ -36,8 +36,12 @@ def call_in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _convert(tree: Any, bits: int) -> Any:
     types = {"f": np.dtype(f"float{bits}"), "c": np.dtype(f"complex{2 * bits}")}
-    arrays = jax.tree.map(jnp.asarray, tree)
-    return jax.tree.map(lambda leaf: leaf.astype(types.get(leaf.dtype.kind, leaf.dtype)), arrays)
+
+    def convert(leaf: Any) -> Any:
+        dtype = jnp.result_type(leaf)
+        return as_jax_array(leaf, types.get(dtype.kind, dtype))
+
+    return jax.tree.map(convert, tree)
 
 
 def _wrap_in_float64(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -108,7 +108,9 @@ def as_new_samples(
         )
     values = subtract_origin(values, origin, name)
     single = np.ndim(values) == len(shape)
-    return as_samples(as_float_array(values, name)[None] if single else values, name), single
+    return as_samples(
+        as_float_array(values, name, for_jit=True)[None] if single else values, name
+    ), single
 
 
 @jit

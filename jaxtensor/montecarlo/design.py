@@ -160,7 +160,7 @@ def replicate_key(
         The replicate's index, from 0.
     """
     words = jnp.asarray(derive_stream(as_seed(seed), condition, common_random_numbers))
-    return derive_key(words, jnp.uint32(as_integer(index, "index", 0)))
+    return derive_key(words, np.uint32(as_integer(index, "index", 0)))
 
 
 def hash_value(value: Any) -> str:

@@ -15,7 +15,7 @@ from jaxtensor.core.kernels import matmul
 from jaxtensor.core.linalg.orthogonal import orthonormalize
 from jaxtensor.core.linalg.scaling import normalize_columns
 from jaxtensor.core.normal import draw_normal, draw_normal_arrays
-from jaxtensor.core.validation.arrays import is_traced, require_float32_range
+from jaxtensor.core.validation.arrays import as_jax_array, is_traced, require_float32_range
 from jaxtensor.core.validation.options import (
     Rank,
     as_integer,
@@ -239,7 +239,7 @@ def spikes(
     weights, correlations, order = as_spikes(weights, correlations, order, allow_zero=True)
     dimension = as_integer(dimension, "dimension", len(weights))
     weights = _as_type(weights, dtype, "weights")
-    vectors = _draw_correlated_vectors(as_key(key), dimension, jnp.asarray(correlations, dtype))
+    vectors = _draw_correlated_vectors(as_key(key), dimension, as_jax_array(correlations, dtype))
     return CP(weights, [vectors] * order)
 
 
@@ -254,7 +254,7 @@ def _as_type(values: Any, dtype: DTypeLike, name: str) -> Array:
         raise TypeError(f"dtype must be float32 or float64, not {np.dtype(dtype)}.")
     if jax.dtypes.canonicalize_dtype(np.dtype(dtype)) == np.float32 and not is_traced(values):
         require_float32_range(np.asarray(values, float), name)
-    return jnp.asarray(values, dtype)
+    return as_jax_array(values, dtype)
 
 
 def build_haar_basis(gaussian: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -133,23 +134,23 @@ def _as_noise_options(sigma: Any, df: Any, autocorrelation: Any, shape: tuple[in
                 f"sigma has shape {sigma.shape}; it must be a single number, or an array whose "
                 f"dimensions each equal 1 or those of {shape}, such as {example}."
             )
-        is_valid = (sigma >= 0) & jnp.isfinite(sigma)
-        _require_all(sigma, is_valid, "sigma must be finite and at least 0")
+        _require_all(
+            sigma, lambda x: (x >= 0) & np.isfinite(x), "sigma must be finite and at least 0"
+        )
     if df is not None:
         require_scale(df, "df", allow_zero=False)
-        _require_all(df, df > 2, "df must be above 2, for the variance to be finite")
+        _require_all(df, lambda x: x > 2, "df must be above 2, for the variance to be finite")
     if autocorrelation is not None:
         autocorrelation = as_float_array(autocorrelation, "autocorrelation")
         if autocorrelation.shape != (len(shape),):
             raise ValueError(f"autocorrelation must list {len(shape)} numbers, one per mode.")
-        is_stationary = jnp.abs(autocorrelation) < 1
-        _require_all(autocorrelation, is_stationary, "autocorrelation must be in (-1, 1)")
+        _require_all(autocorrelation, lambda x: abs(x) < 1, "autocorrelation must be in (-1, 1)")
     return sigma, autocorrelation
 
 
-def _require_all(values: Any, valid: Any, rule: str) -> None:
-    if not is_traced(valid) and not np.all(valid):
-        raise ValueError(f"{rule}, but holds {np.asarray(values)[~np.asarray(valid)].flat[0]}.")
+def _require_all(values: Any, is_valid: Callable[[np.ndarray], Any], rule: str) -> None:
+    if not is_traced(values) and not np.all(flags := is_valid(array := np.asarray(values))):
+        raise ValueError(f"{rule}, but holds {array[~flags].flat[0]}.")
 
 
 def _apply_autoregression(slices: Array, coefficient: Array) -> Array:
@@ -204,7 +205,7 @@ def regression(
     tensor = observe(key, truth, sigma=0.0)
     sigma = as_number_or_array(sigma, "sigma", (n_samples,))
     if not is_traced(sigma):
-        require_scale(np.min(sigma), "sigma", allow_zero=True)
+        require_scale(np.asarray(sigma).min(), "sigma", allow_zero=True)
     if correlation is not None:
         correlation = as_number_or_array(correlation, "correlation", (tensor.ndim,))
         if not is_traced(correlation) and np.any(np.abs(correlation) >= 1):

@@ -19,6 +19,7 @@ from jaxtensor.spiked import equations
 from jaxtensor.spiked.equations import Limit, Theory, Truth, as_theory, solve_dyson, solve_newton
 
 _solve_dyson = jit(solve_dyson, static_argnums=2)
+_compute_responses = jit(equations.compute_responses, static_argnums=3)
 
 
 class Correction(NamedTuple):
@@ -91,6 +92,7 @@ def invert(weights: Array, overlaps: Array, theory: Theory) -> Correction:
     return masked._replace(exists=exists)
 
 
+@jit(static_argnames="order")
 def _recover_truth(
     rows: Array, multiples: Array, gain: Array, response: Array, order: int
 ) -> tuple[Truth, Array]:
@@ -172,8 +174,9 @@ def rank_two_solutions(
         resolvent, informative = _solve_dyson(*fit, theory)
         if not informative:
             return []
-        gain, response = equations.compute_responses(*fit, resolvent, order)
-        (a, b), (c, d) = np.asarray(response / np.max(np.abs(weights)))
+        gain, response = _compute_responses(*fit, resolvent, order)
+        response = np.asarray(response)
+        (a, b), (c, d) = response / np.max(np.abs(np.asarray(weights)))
 
         x = np.polynomial.Polynomial([0, 1])
         top, bottom = a * x**power - b, c * x**power - d
@@ -183,8 +186,8 @@ def rank_two_solutions(
             theta = top(eta) / bottom(eta)
             # Each solution also appears with its spikes swapped, where |eta theta| is above 1.
             if abs(eta * theta) < 1 - 1e-6:
-                rows = jnp.array([[1, eta], [theta, 1]])
-                multiples = 1 / jnp.diag(matmul(rows**power, solve(response, rows.T)))
+                rows = np.array([[1, eta], [theta, 1]])
+                multiples = 1 / np.diag(rows**power @ np.linalg.solve(response, rows.T))
                 found = _recover_truth(rows, multiples, gain, response, order)[0]
                 truth = jax.tree.map(np.asarray, found)
                 if abs(truth.correlations[0, 1]) < 1:

@@ -232,7 +232,7 @@ register_expansion(_primitive, _expand)
 
 def require_float64(array: Any) -> Array:
     """Return `array`. An eager call on a TPU raises, as does lowering its program for one."""
-    return _float64_guard.bind(jnp.asarray(array))
+    return _float64_guard.bind(array if isinstance(array, Array) else jnp.asarray(array))
 
 
 def _raise_unsupported(*_: Any) -> NoReturn:

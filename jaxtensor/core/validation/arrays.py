@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxtensor.core.executables import jit
 from jaxtensor.core.formats import CP, Tucker, build_unit_weights, require_matching_factors
 from jaxtensor.core.kernels.sharding import may_be_sharded
 
@@ -69,6 +70,21 @@ def as_real_array(values: Any, name: str) -> Any:
     return values
 
 
+def as_jax_array(values: Any, dtype: Any) -> Array:
+    """Return `jnp.asarray(values, dtype)`, which would compile a conversion of concrete values."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if any(map(is_traced, jax.tree.leaves(values))):
+        return jnp.asarray(values, dtype)
+    if not isinstance(values, Array):
+        return jax.device_put(np.array(values, dtype))
+    return values if values.dtype == dtype and not values.weak_type else _convert(values, dtype)
+
+
+@jit(static_argnums=1)
+def _convert(values: Array, dtype: np.dtype) -> Array:
+    return jnp.asarray(values, dtype)
+
+
 def as_float_array(values: Any, name: str, *, for_jit: bool = False) -> Array:
     """Convert to float32 or float64. Integers and booleans become JAX's default float.
 
@@ -84,9 +100,9 @@ def as_float_array(values: Any, name: str, *, for_jit: bool = False) -> Array:
         values = values.astype(available, copy=False)
         if for_jit:
             return values
-    elif values.dtype == available and not values.weak_type:
-        return values
-    return jnp.asarray(values, available)
+        if values.ndim:
+            return jnp.asarray(values)
+    return as_jax_array(values, available)
 
 
 def require_float32_range(values: np.ndarray, name: str) -> None:
@@ -159,9 +175,11 @@ def as_indices(values: Any, shape: Sequence[int]) -> Array:
     sizes = np.array(shape)
     if not traced and (outside := ((indices < -sizes) | (indices >= sizes)).any(axis=-1)).any():
         raise ValueError(f"index {indices[outside][0].tolist()} is outside shape {tuple(shape)}.")
-    indices = jnp.asarray(indices, jnp.int32)
     offsets = np.broadcast_to(sizes, indices.shape).astype(np.int32)
-    return jnp.where(indices < 0, indices + offsets, indices)
+    indices = indices.astype(np.int32)
+    return as_jax_array(
+        (jnp if traced else np).where(indices < 0, indices + offsets, indices), np.int32
+    )
 
 
 def as_mask_array(mask: Any, shape: tuple[int, ...]) -> Any:

@@ -119,15 +119,19 @@ def cross_validate_rank(
         as_integer(n_folds, "n_folds", 2),
     )
     batch_count = n_folds * _BATCHES_PER_FOLD
-    batches = jax.random.randint(as_key(key), tensor.shape, 0, batch_count, np.int32)
+    batches = _draw_batches(as_key(key), tensor.shape, batch_count)
     for rank in candidates[::-1]:
         # Abstract evaluation rejects an impossible rank before any fit runs.
         jax.make_jaxpr(_score_rank, static_argnums=(2, 3, 4))(
             source, batches, rank, n_folds, estimator
         )
     results = [_score_rank(source, batches, rank, n_folds, estimator) for rank in candidates]
-    squares, converged = map(jnp.stack, zip(*results, strict=True))
-    return _summarize_errors(source, batches, squares, converged, candidates)
+    return _summarize_errors(source, batches, results, candidates)
+
+
+@jit(static_argnums=(1, 2))
+def _draw_batches(key: Array, shape: tuple[int, ...], batch_count: int) -> Array:
+    return jax.random.randint(key, shape, 0, batch_count, np.int32)
 
 
 def _as_candidates(ranks: Any, order: int, names: tuple[str, ...] | None) -> tuple[Any, ...]:
@@ -163,8 +167,9 @@ def _score_rank(
 
 @jit(static_argnames="ranks")
 def _summarize_errors(
-    source: Masked, batches: Array, squares: Array, converged: Array, ranks: tuple
+    source: Masked, batches: Array, results: list[tuple[Array, Array]], ranks: tuple
 ) -> RankScores:
+    squares, converged = map(jnp.stack, zip(*results, strict=True))
     counts = jax.ops.segment_sum(source.observed.ravel(), batches.ravel(), squares.shape[1])
     error, mc_error, excess, is_near_best = compare_errors(squares, counts)
     scale, chosen = compute_scale(source.tensor), jnp.argmax(is_near_best)

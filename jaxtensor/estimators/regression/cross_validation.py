@@ -70,7 +70,7 @@ class RegressionScores:
     @property
     def ridge(self) -> float:
         """The ridge with the lowest error at that rank."""
-        return float(np.asarray(self.ridges)[int(self.chosen[1])])
+        return float(np.asarray(self.ridges)[np.asarray(self.chosen)[1]])
 
     def to_frame(self) -> Any:
         """Return a pandas table with one row per rank and ridge.
@@ -90,7 +90,10 @@ class RegressionScores:
     def __repr__(self) -> str:
         if is_traced(self.chosen) or self.chosen.ndim > 1:
             return f"RegressionScores(ranks={self.ranks})"
-        is_extreme = len(self.ridges) > 1 and int(self.chosen[1]) in (0, len(self.ridges) - 1)
+        is_extreme = len(self.ridges) > 1 and np.asarray(self.chosen)[1] in (
+            0,
+            len(self.ridges) - 1,
+        )
         advice = "\nThe ridge is at an end of the range, so widen it." * (
             is_extreme and self.ridge > 0
         )
