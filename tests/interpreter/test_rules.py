@@ -51,7 +51,13 @@ def compute_elementwise(x, y, i, j):
 
 def compute_special_functions(x, y, i, j):
     a, b, fraction = abs(x) + 0.5, abs(y) + 0.5, jax.nn.sigmoid(x)
-    return [lax.lgamma(a), lax.igamma(a, b), lax.igammac(a, b), lax.betainc(a, b, fraction)]
+    return [
+        [lax.lgamma(a), lax.igamma(a, b), lax.igammac(a, b), lax.betainc(a, b, fraction)],
+        [jnp.polyval(y[0, 0], x), jax.scipy.special.ndtri(fraction / 2)],
+        lax.custom_root(
+            lambda root: root**2 - a, a, lambda *_: jnp.sqrt(a), lambda g, y: y / g(a / a)
+        ),
+    ]
 
 
 def compute_structure(x, y, i, j):
@@ -217,8 +223,8 @@ def test_every_rule_is_tested():
     tested = {
         operation.equation.primitive.name for graph in graphs for operation in graph.operations
     }
-    # Older JAX releases lack these two.
-    assert RULES.keys() - tested <= {"stack", "unstack"}
+    # Older JAX releases lack these three.
+    assert RULES.keys() - tested <= {"polynomial", "stack", "unstack"}
 
 
 def evaluate(function, *operands):

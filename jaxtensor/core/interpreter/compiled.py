@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxtensor.core.interpreter.graph import Graph, Operation
-from jaxtensor.core.interpreter.values import convert_to_jax, convert_to_numpy, is_key
+from jaxtensor.core.interpreter.values import convert_to_jax, convert_to_numpy, is_key, needs_x64
 
 
 class CompiledPart:
@@ -22,17 +22,16 @@ class CompiledPart:
         self.inputs = sorted(read - defined - graph.constants.keys())
         self._input_avals = [graph.avals[index] for index in self.inputs]
         self._output_avals = [graph.avals[index] for index in outputs]
-        # A program can have float64 parts while JAX's setting is off.
-        self._is_64_bit = any(_is_64_bit(graph.avals[index].dtype) for index in defined | read)
+        self._x64 = needs_x64(graph.avals[index] for index in defined | read)
 
     def __call__(self, *arrays: Any) -> Sequence[jax.Array]:
         """Return the outputs as JAX arrays. The first call compiles."""
-        with jax.enable_x64(self._is_64_bit or jax.enable_x64.value):
+        with jax.enable_x64(self._x64):
             return self._executable(*arrays)
 
     def run_on_numpy(self, values: dict[int, Any]) -> list[Any]:
         """Return the outputs as NumPy values."""
-        with jax.enable_x64(self._is_64_bit or jax.enable_x64.value):
+        with jax.enable_x64(self._x64):
             arrays = convert_to_jax([values[index] for index in self.inputs], self._input_avals)
             return list(map(convert_to_numpy, self(*arrays), self._output_avals))
 
@@ -58,10 +57,6 @@ class CompiledPart:
                 zip(outputs, results if primitive.multiple_results else [results], strict=True)
             )
         return [get_value(index) for index in self.outputs]
-
-
-def _is_64_bit(dtype: Any) -> bool:
-    return not is_key(dtype) and jax.dtypes.canonicalize_dtype(dtype) != dtype
 
 
 def compile_operation(graph: Graph, operation: Operation) -> tuple[CompiledPart, Any]:

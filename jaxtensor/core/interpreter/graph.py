@@ -1,8 +1,10 @@
 """A jaxpr as one flat list of operations, without calls, duplicates or unused results."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend.core import Literal
 
@@ -10,6 +12,7 @@ from jaxtensor.core.interpreter.values import (
     UnsupportedProgramError,
     convert_to_numpy,
     get_storage_dtype,
+    needs_x64,
 )
 
 # Primitives that only call the jaxpr in this parameter.
@@ -103,6 +106,8 @@ class Graph:
             return self._inline(parameters[_CALLS[name]], inputs)
         if name in _expansions:
             return self._inline(_expansions[name](equation), inputs)
+        if name == "call_hi_primitive":
+            return self._inline(_expand_composite(equation), inputs)
         if name == "custom_linear_solve":
             lengths = parameters["const_lengths"]
             first = lengths.matvec + lengths.vecmat
@@ -124,6 +129,14 @@ class Graph:
         if equation.primitive.name != "convert_element_type":
             return False
         return np.dtype(equation.params["new_dtype"]) == self.avals[inputs[0]].dtype
+
+
+def _expand_composite(equation: Any) -> Any:
+    """Trace the definition of an operation that JAX writes in terms of primitives."""
+    avals = [variable.aval for variable in equation.invars]
+    with jax.enable_x64(needs_x64([*avals, *(variable.aval for variable in equation.outvars)])):
+        expand = functools.partial(equation.primitive.to_lojax, **equation.params)
+        return jax.make_jaxpr(expand)(*avals)
 
 
 def remove_unused(operations: Sequence[Any], outputs: Sequence[int]) -> list[Any]:

@@ -4,6 +4,7 @@ A Threefry key is one uint64, so that every structural operation applies to keys
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -34,6 +35,12 @@ def get_storage_dtype(dtype: Any) -> np.dtype:
 def is_key(dtype: Any) -> bool:
     """Whether `dtype` is that of random keys."""
     return not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def needs_x64(avals: Iterable[Any]) -> bool:
+    """Whether JAX's 64-bit setting is on, or these types need it: a program may have such parts."""
+    dtypes = (aval.dtype for aval in avals if isinstance(getattr(aval, "dtype", None), np.dtype))
+    return jax.enable_x64.value or any(jax.dtypes.canonicalize_dtype(d) != d for d in dtypes)
 
 
 def pack_key(words: Any) -> Any:

@@ -35,6 +35,8 @@ from jaxtensor.random.models import build_haar_basis
 MAX_STATE_ENTRIES = 2**28
 # Longer sums put many rounding errors into a factor's first entries, which biases them.
 _MAX_FLOAT32_DIMENSION = 2**9
+# A unit vector within this many machine epsilons of a span lies in it.
+_REPETITION_EPSILONS = 16
 
 
 class SingleUse:
@@ -125,7 +127,8 @@ def draw_coordinate_map(layout: Layout, given: Array, normals: list[Array]) -> C
     if n_fixed == layout.dimension:
         return CoordinateMap(jnp.eye(n_fixed, dtype=given.dtype), gaussian, entries, given)
     is_long = layout.dimension > _MAX_FLOAT32_DIMENSION
-    parts = call_in_float64(_decompose, given, gaussian) if is_long else _decompose(given, gaussian)
+    columns = given, _replace_repeated_start(given, layout.rank), gaussian
+    parts = call_in_float64(_decompose, *columns) if is_long else _decompose(*columns)
     basis, top = (part.astype(given.dtype) for part in parts)
     df = np.maximum(layout.dimension - n_fixed - rows, 0).astype(given.dtype)
     lengths = jnp.sqrt(draw_chi_square(jnp.asarray(df), chi_square_normals))
@@ -135,10 +138,18 @@ def draw_coordinate_map(layout: Layout, given: Array, normals: list[Array]) -> C
     return CoordinateMap(basis[:, :n_fixed], basis[:, n_fixed:], pool, coordinates)
 
 
+def _replace_repeated_start(given: Array, rank: int) -> Array:
+    """Replace start vectors in the truth's span, for which rounding would choose the basis."""
+    truth, start = given[:, :-rank], given[:, -rank:]
+    squares = jnp.sum(project_onto_complement(truth, start) ** 2, axis=0)
+    is_repeated = squares < (_REPETITION_EPSILONS * jnp.finfo(given.dtype).eps) ** 2
+    return jnp.hstack([truth, jnp.where(is_repeated, jnp.roll(start, 1, axis=0), start)])
+
+
 @jit
-def _decompose(given: Array, gaussian: Array) -> tuple[Array, Array]:
-    """Return an orthonormal basis of both in turn, and the coordinates of `given` in its part."""
-    basis = build_haar_basis(jnp.hstack([given, gaussian]))
+def _decompose(given: Array, spanning: Array, gaussian: Array) -> tuple[Array, Array]:
+    """Return an orthonormal basis of the last two in turn, and `given` in its first part."""
+    basis = build_haar_basis(jnp.hstack([spanning, gaussian]))
     return basis, compute_inner_products(basis[:, : given.shape[1]], given)
 
 

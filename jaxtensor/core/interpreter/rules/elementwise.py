@@ -118,6 +118,14 @@ def _build_integer_power(equation: Any, *, y: int) -> Callable[..., Any]:
     return compute_power if y >= 0 else lambda x: 1 / compute_power(x)
 
 
+def _build_polynomial(equation: Any, *, unroll: Any) -> Callable[..., Any]:
+    def apply_horner(x: Any, *coefficients: Any) -> Any:
+        start = np.zeros_like(x) + coefficients[-1]
+        return functools.reduce(lambda total, term: total * x + term, coefficients[-2::-1], start)
+
+    return apply_horner
+
+
 def _build_sign(equation: Any) -> Callable[..., Any]:
     is_float = equation.outvars[0].aval.dtype.kind == "f"
     return (lambda x: np.copysign(np.sign(x), x)) if is_float else np.sign
@@ -196,6 +204,7 @@ RULES = {
     "convert_element_type": _build_conversion,
     "div": _build_divide,
     "integer_pow": _build_integer_power,
+    "polynomial": _build_polynomial,
     "pow": _build_power,
     "rem": _build_remainder,
     "round": _build_round,
