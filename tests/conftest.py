@@ -74,8 +74,9 @@ def skips_optimizations_in_fixtures(request):
 
 @pytest.fixture(autouse=True, scope="module")
 def reset_compilation(request):
-    """Make a module's executables independent of the modules that the same worker ran before."""
-    release_executables()
+    """Keep traces between modules, unless one must not see executables of other options."""
+    if request.path.name in BITWISE_COMPARISON_FILES:
+        release_executables()
     jax.config.update("jax_disable_most_optimizations", skips_optimizations_in_fixtures(request))
 
 

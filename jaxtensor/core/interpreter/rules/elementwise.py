@@ -118,7 +118,7 @@ def _build_integer_power(equation: Any, *, y: int) -> Callable[..., Any]:
     return compute_power if y >= 0 else lambda x: 1 / compute_power(x)
 
 
-def _build_polynomial(equation: Any, *, unroll: Any) -> Callable[..., Any]:
+def _build_polynomial(equation: Any, *, unroll: Any = None) -> Callable[..., Any]:
     def apply_horner(x: Any, *coefficients: Any) -> Any:
         start = np.zeros_like(x) + coefficients[-1]
         return functools.reduce(lambda total, term: total * x + term, coefficients[-2::-1], start)
