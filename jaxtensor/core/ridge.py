@@ -98,6 +98,27 @@ def compute_penalty(model: Tucker | CP, rss: Array, source: Masked, is_active: A
     return rss / 2 * jnp.expm1(exponent - lax.stop_gradient(exponent))
 
 
+def compute_penalized_norm(weights: Array, residual_norm: Array, prior: Prior) -> Array:
+    """Return an increasing function of a CP model's objective, in the units of `residual_norm`.
+
+    It is a weighted geometric mean, which cannot overflow. The weights are scaled to about 1.
+    """
+    count, squares = prior.counts[0], weights**2 + _compute_floor(residual_norm**2, prior)
+    objective = prior.df * jnp.log(residual_norm) + count * jnp.sum(jnp.log(squares)) / 2
+    return jnp.exp(objective / (prior.df + count * len(weights)))
+
+
+def compute_penalty_change(
+    old_weights: Array, old_rss: Array, weights: Array, rss: Array, prior: Prior
+) -> Array:
+    """Return the change of a CP model's penalty over df, for weights that are scaled to about 1.
+
+    The objective decreases if `rss` times the exponential of this change is below `old_rss`.
+    """
+    old, new = old_weights**2 + _compute_floor(old_rss, prior), weights**2
+    return prior.counts[0] / prior.df * jnp.sum(jnp.log((new + _compute_floor(rss, prior)) / old))
+
+
 def _compute_floor(rss: Array, prior: Prior) -> Array:
     return prior.floor_per_rss * rss + jnp.finfo(rss.dtype).eps ** 2
 

@@ -27,10 +27,14 @@ class Status(enum.IntEnum):
         `symmetric_cp` was given an asymmetric tensor.
     TOO_FEW_ENTRIES
         The mask leaves too few observed entries for the rank.
+    DEGENERATE
+        The data do not determine the model that `fit_cp` returns. Either components grow and cancel
+        each other, or a part of the model lies where no entry is observed. Lower the rank.
 
     Notes
     -----
-    The last three appear only under a JAX transformation; an eager call raises instead.
+    `NON_FINITE`, `NOT_SYMMETRIC` and `TOO_FEW_ENTRIES` appear only under a JAX transformation; an
+    eager call raises instead.
     """
 
     CONVERGED = 0
@@ -38,6 +42,7 @@ class Status(enum.IntEnum):
     NON_FINITE = 2
     NOT_SYMMETRIC = 3
     TOO_FEW_ENTRIES = 4
+    DEGENERATE = 5
 
 
 @pytree_dataclass
@@ -67,7 +72,7 @@ class Info:
 
     @property
     def converged(self) -> Array:
-        """Whether the residual fell within the tolerance."""
+        """Whether the status is `CONVERGED`."""
         return self.status == Status.CONVERGED.value
 
     @property

@@ -20,7 +20,7 @@ def attach_general_derivative(fit: Fit, source: Dense) -> Fit:
         build_general_preconditioner, fit.objective.nonnegative
     )
     rule = functools.partial(compute_fit_tangents, True, create_preconditioner)
-    return attach_implicit_derivative(fit, (source, None), rule)
+    return attach_implicit_derivative(fit, (source, fit.regularized), rule)
 
 
 def build_general_preconditioner(

@@ -78,7 +78,7 @@ def fit_orthogonal_cp(
     is_truncated = options.tol == 0 or options.n_iter_max == 0
 
     def solve(source: Source, start: list[Array] | None) -> Fit:
-        vectors = initialize_vectors(source, start, rank, rough=not is_truncated)
+        vectors = initialize_vectors(source, start, rank, is_approximate=not is_truncated)
         return fit_from_vectors(source, vectors, options)
 
     if len(source.shape) > 2:
@@ -156,7 +156,7 @@ def _fit_power(source: Source, start: list[Array] | None, rank: int, options: Al
         if start is None and rank == 1 and not options.sequential:
             ranks = (1,) * len(source.shape)
             start = source.compute_spectral_factors(ranks, sequential=False, exact=True)
-        vectors = initialize_vectors(source, start, rank, rough=not is_truncated)
+        vectors = initialize_vectors(source, start, rank, is_approximate=not is_truncated)
         return fit_from_vectors(source, vectors, options)
 
     return solve_with_derivative(solve, (source,), start, is_truncated)

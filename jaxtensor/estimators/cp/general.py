@@ -22,6 +22,7 @@ from jaxtensor.core.linalg.scaling import compute_scale, normalize_with_fallback
 from jaxtensor.core.validation.arrays import is_traced
 from jaxtensor.core.validation.labels import get_labels
 from jaxtensor.core.validation.options import as_integer, as_key, as_modes, as_tolerance
+from jaxtensor.estimators.cp.degeneracy import flag_degenerate
 from jaxtensor.estimators.cp.derivative import attach_general_derivative
 from jaxtensor.estimators.cp.initialization import as_initial_vectors
 from jaxtensor.estimators.cp.marquardt import run_marquardt
@@ -37,6 +38,7 @@ from jaxtensor.estimators.driver import (
 from jaxtensor.estimators.masked.solvers import flag_too_few_entries
 
 _INITIAL_DAMPING = 1e-4
+_MAX_SEARCH_RANK, _MAX_START_COUNT = 100, 10_000
 
 
 def fit_cp(
@@ -61,20 +63,21 @@ def fit_cp(
     tensor
         A real array with three or more modes.
     rank
-        The number of components. It may exceed the dimensions, but the model must have fewer
-        parameters than there are observed entries.
+        The number of components. It may exceed the dimensions. With missing entries, the model
+        must have fewer parameters than there are observed ones. A rank above 100 needs `n_starts`.
     nonnegative
         True to constrain every factor to be non-negative, or a list of the modes to constrain, by
         index or by name.
     mask
         True or 1 where an entry is observed, in any shape that broadcasts to the tensor's. The fit
-        minimises the squares of those entries alone, as it does for a NumPy masked array.
+        minimises the squares of those entries alone, as it does for a NumPy masked array. If a
+        slice is poorly observed, it adds a ridge in proportion to the noise variance.
     init
         "svd" (the leading singular vectors, and then random starts), "random" (random starts alone;
         needs `key`), or the only start: a fit, a model, or a list of factors.
     n_starts
-        The number of starts. By default the search ends once three or more agree on the best
-        residual, or else after 24 starts; with a mask or non-negativity, after 16.
+        The number of starts, at most 10,000. By default the search ends once three or more agree on
+        the lowest loss, or else after 24 starts; with a mask or non-negativity, after 32.
     n_iter_max
         The most iterations to run, after the starts.
     tol
@@ -87,7 +90,8 @@ def fit_cp(
     Returns
     -------
     Fit
-        A `CP` model in canonical form, with its residual and diagnostics.
+        A `CP` model in canonical form, with its residual and diagnostics. Its status is
+        `DEGENERATE` if the data do not determine it.
     """
     source, labels = as_dense_source(tensor, mask, "fit_cp"), get_labels(tensor)
     rank = as_integer(rank, "rank, the number of components,", 1)
@@ -99,6 +103,7 @@ def fit_cp(
     key = None if key is None else as_key(key)
     if isinstance(init, str):
         require_named_start(init, key)
+        _require_tractable_search(rank, n_starts)
         fit = _fit_from_starts(source, key, rank, objective, n_starts, init == "svd", *limits)
         return finalize_fit(fit, source, labels)
     if n_starts not in (None, 1):
@@ -108,21 +113,36 @@ def fit_cp(
 
 
 def _require_determined(source: Dense, rank: int) -> None:
-    """Refuse a model that the observed entries cannot determine."""
+    """Refuse a matrix, a rank that no tensor needs, and too few entries to predict missing ones."""
     if len(source.shape) < 3:
         raise ValueError(
             f"tensor has shape {source.shape}; fit_cp needs three or more modes, because the "
             "components of a matrix are not unique. orthogonal_cp gives its SVD."
         )
-    count = math.prod(source.shape)
+    count = size = math.prod(source.shape)
+    if rank > size // max(source.shape):
+        raise ValueError(
+            f"rank {rank} exceeds {size // max(source.shape)}, which suffices for an exact fit of "
+            f"any tensor of shape {source.shape}."
+        )
     if source.observed is not None and not is_traced(source.observed):
         count = int(np.count_nonzero(np.asarray(source.observed)))
     per_component = count_cp_parameters(source.shape, 1)
-    if rank * per_component >= count:
+    if count < size and rank * per_component >= count:
         raise ValueError(
             f"rank {rank} has {rank * per_component} parameters, but only {count} entries are "
             f"observed. The rank can be at most {max(count - 1, 0) // per_component}."
         )
+
+
+def _require_tractable_search(rank: int, n_starts: int | None) -> None:
+    if n_starts is None and rank > _MAX_SEARCH_RANK:
+        raise ValueError(
+            f"rank {rank} exceeds {_MAX_SEARCH_RANK}, the limit of the default search over starts, "
+            "whose time grows with the cube of the rank. Lower the rank, or pass n_starts=1."
+        )
+    if n_starts is not None and n_starts > _MAX_START_COUNT:
+        raise ValueError(f"n_starts is {n_starts}; the limit is {_MAX_START_COUNT}.")
 
 
 @jit(static_argnames=("rank", "objective", "n_starts", "is_spectral", "n_iter_max", "tol"))
@@ -191,14 +211,14 @@ def _solve(
     def solve(source: Dense, start: Any) -> Fit:
         (first, scale), modes = initialize(source, start), objective.nonnegative
         limits = n_iter_max, tol, _INITIAL_DAMPING
-        model, info, rss = run_marquardt(source, scale, first, modes, *limits)
-        model = canonicalize_cp(CP(model.weights * scale, model.factors), modes)
-        fit = Fit(model, scale * jnp.sqrt(rss), info, objective)
+        scaled = run_marquardt(source, scale, first, modes, *limits)
+        (weights, factors), info = scaled.model, flag_degenerate(source, scaled, modes)
+        model = canonicalize_cp(CP(weights * scale, factors), modes)
+        fit = Fit(model, scale * scaled.residual_norm, info, objective)
         if source.observed is not None:
-            info = flag_too_few_entries(info, source, model, count_parameters(model) + 1)
-            fit = dataclasses.replace(
-                fit, mask=source.observed > 0, regularized=jnp.zeros((), bool)
-            )
+            min_count = min(count_parameters(model) + 1, source.tensor.size)
+            info = flag_too_few_entries(info, source, model, min_count)
+            fit = dataclasses.replace(fit, mask=source.observed > 0, regularized=scaled.regularized)
         info = flag_non_finite(info, jnp.append(model.weights, fit.residual_norm))
         return dataclasses.replace(fit, info=info)
 

@@ -20,7 +20,7 @@ from jaxtensor.estimators.driver import resolve_initial_factors
 from jaxtensor.estimators.tucker.fit import fit_hooi
 
 # Pairs of n_iter_max and tol. A weak component that the unfoldings miss takes many sweeps.
-_ROUGH_HOOI, _ROUGH_CORE, _CONVERGED = (25, 0.1), (20, 0.01), (500, None)
+_APPROXIMATE_HOOI, _APPROXIMATE_CORE, _CONVERGED = (25, 0.1), (20, 0.01), (500, None)
 
 
 def as_components(source: Source, rank: Any, init: Any, key: Any) -> tuple[int, list[Array] | None]:
@@ -42,20 +42,20 @@ def as_initial_vectors(init: Any, key: Any, source: Source, rank: int) -> list[A
 
 
 def initialize_vectors(
-    source: Source, start: list[Array] | None, rank: int, rough: bool
+    source: Source, start: list[Array] | None, rank: int, is_approximate: bool
 ) -> list[Array]:
     """Return the given vectors at unit length, or else the spectral start.
 
     That finds the span of the components by HOOI, and then separates them within it. Unless
-    `rough`, both steps converge, so the start has the cheap derivative of their limits.
+    `is_approximate`, both steps converge, so the start has the cheap derivative of their limits.
     """
     if start is not None:
         return [normalize_with_fallback(factor, factor)[0] for factor in start]
     ranks = (rank,) * len(source.shape)
     if rank == 1 and source.observed is None:
-        exact = not rough or len(ranks) == 2
+        exact = not is_approximate or len(ranks) == 2
         return source.compute_spectral_factors(ranks, sequential=True, exact=exact)
-    hooi_limits, (n_iter_max, tol) = (_ROUGH_HOOI, _ROUGH_CORE) if rough else (_CONVERGED,) * 2
+    hooi_limits, (n_iter_max, tol) = (_APPROXIMATE_HOOI, _APPROXIMATE_CORE) if is_approximate else (_CONVERGED,) * 2
     core, bases = fit_hooi(source, None, ranks, *hooi_limits, True).model
     if core.ndim == 2 or rank == 1:
         # The canonical core of a matrix is diagonal already.

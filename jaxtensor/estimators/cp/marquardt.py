@@ -1,26 +1,33 @@
-"""Levenberg-Marquardt iteration for a CP model, with optional bounds at zero."""
+"""Levenberg-Marquardt iteration for a CP model, with optional bounds at zero.
+
+From the first iteration that finds a slice poorly observed, the fit has the penalty of `core.ridge`.
+"""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxtensor.core.data.masked import Masked
 from jaxtensor.core.data.source import Dense
+from jaxtensor.core.fit import Fit
 from jaxtensor.core.formats import CP
 from jaxtensor.core.iterate import iterate
 from jaxtensor.core.linalg.scaling import normalize_columns
-from jaxtensor.core.status import Info
+from jaxtensor.core.ridge import compute_penalty_change, compute_ridge, create_prior
 from jaxtensor.estimators.cp.systems import (
     System,
     build_system,
     contract_all_modes,
     flag_modes,
+    stack_complete_grams,
     stack_factors,
     unstack_factors,
 )
+from jaxtensor.estimators.masked.solvers import is_poorly_observed
 
 _DEFAULT_TOLERANCES = {"float32": 1e-7, "float64": 1e-10}
 # The matrix has a unit diagonal and is singular, so less damping would not survive rounding.
@@ -38,6 +45,15 @@ class _Point(NamedTuple):
     rss: Array
 
 
+class _State(NamedTuple):
+    """`growth` multiplies `damping` after a rejected step. `regularized` is None without a mask."""
+
+    point: _Point
+    damping: Array
+    growth: Array
+    regularized: Array | None
+
+
 def run_marquardt(
     source: Dense,
     scale: Array,
@@ -46,16 +62,16 @@ def run_marquardt(
     n_iter_max: int,
     tol: float | None,
     initial_damping: float,
-) -> tuple[CP, Info, Array]:
-    """Return the model at a minimum, its diagnostics and its residual sum of squares.
+) -> Fit:
+    """Return the fit at a minimum, to the tensor divided by `scale`, which keeps squares in range.
 
-    Weights and rss refer to the tensor divided by `scale`, which keeps squares in range. `start` is
-    feasible, with weights of at least 0. The loop stops once a step predicts a relative decrease of
-    the rss within `tol`.
+    `start` is feasible, with weights of at least 0. The loop stops once a step predicts a relative
+    decrease of the loss within `tol`.
     """
     limits, order = jnp.finfo(source.dtype), len(source.shape)
     fraction = 1.0 if source.observed is None else jnp.mean(source.observed)
     entry_count = fraction * float(source.tensor.size)
+    prior = None if source.observed is None else create_prior(start, cast(Masked, source))
 
     def build_model(weights: Array, vectors: Array) -> CP:
         return CP(weights * scale, unstack_factors(vectors, source.shape))
@@ -67,8 +83,8 @@ def run_marquardt(
         norm = source.compute_residual_norm(None, build_model(weights, vectors))
         return _Point(weights, vectors, jnp.square(norm / scale))
 
-    def run_step(state: tuple[_Point, Array, Array]) -> tuple[tuple, Array]:
-        point, damping, growth = state
+    def run_step(state: _State) -> tuple[_State, Array]:
+        point, damping, growth, regularized = state
         # The linear model fails first for components that are weak beside the residual.
         reference = jnp.minimum(jnp.max(point.weights), jnp.sqrt(point.rss)) + limits.eps**2
         weights = jnp.maximum(point.weights, limits.eps * reference)
@@ -76,6 +92,13 @@ def run_marquardt(
         model = build_model(point.weights, point.vectors)
         descent = contract_all_modes(source, source.compute_residual(model), model.factors) / scale
         system = build_system(source, point.vectors, bool(nonnegative))
+        ridge = None
+        if prior is not None:
+            regularized |= is_poorly_observed(system.slice_grams, stack_complete_grams(model))
+            unscaled = model._replace(weights=point.weights)
+            penalty = compute_ridge(unscaled, jnp.sqrt(point.rss), prior)
+            ridge = regularized * penalty.compute_diagonal(point.weights)
+            descent, dampings = descent - ridge * point.weights * point.vectors, dampings + ridge
         if nonnegative:
             columns, predicted = _take_bounded_step(
                 system, point.vectors, weights, descent, dampings, nonnegative
@@ -85,21 +108,28 @@ def run_marquardt(
             columns = point.vectors + step / weights
             predicted = jnp.sum(step * (descent + dampings * step))
         trial = evaluate(point.weights, columns, point.vectors)
-        gain, change = _assess_step(point, trial.rss, jnp.abs(predicted), fraction, entry_count)
+        loss = trial.rss
+        if prior is not None:
+            predicted -= jnp.sum(ridge * jnp.square((columns - point.vectors) * weights))
+            exponent = compute_penalty_change(point.weights, point.rss, trial.weights, loss, prior)
+            loss *= jnp.exp(regularized * exponent)
+        gain, change = _assess_step(point, loss, jnp.abs(predicted), fraction, entry_count)
         point = jax.tree.map(functools.partial(jnp.where, gain > 0), trial, point)
-        return (point, *_update_damping(damping, growth, gain)), change
+        return _State(point, *_update_damping(damping, growth, gain), regularized), change
 
     columns = stack_factors(start.factors)
     first = evaluate(start.weights, columns, columns)
-    (point, _, _), info = iterate(
+    damping, growth = jnp.asarray(initial_damping, source.dtype), jnp.asarray(2, source.dtype)
+    (point, _, _, regularized), info = iterate(
         run_step,
-        (first, jnp.asarray(initial_damping, source.dtype), jnp.asarray(2, source.dtype)),
+        _State(first, damping, growth, None if prior is None else jnp.zeros((), bool)),
         n_iter_max=n_iter_max,
         tol=tol,
         dtype=source.dtype,
         default_tol=_DEFAULT_TOLERANCES[source.dtype.name],
     )
-    return CP(point.weights, unstack_factors(point.vectors, source.shape)), info, point.rss
+    model = CP(point.weights, unstack_factors(point.vectors, source.shape))
+    return Fit(model, jnp.sqrt(point.rss), info, regularized=regularized)
 
 
 def _assess_step(
@@ -119,7 +149,7 @@ def _assess_step(
 
 
 def _update_damping(damping: Array, growth: Array, gain: Array) -> tuple[Array, Array]:
-    """Apply Nielsen's rule. `growth` is the damping's multiplier after a rejected step."""
+    """Apply Nielsen's rule."""
     damping *= jnp.where(gain > 0, jnp.maximum(1 / 3, 1 - (2 * gain - 1) ** 3), growth)
     minimum = _MIN_DAMPING_EPSILONS * jnp.finfo(damping.dtype).eps
     growth = jnp.where(gain > 0, 2, jnp.minimum(2 * growth, _MAX_DAMPING))

@@ -23,22 +23,22 @@ from jaxtensor.estimators.cp.systems import flag_modes, stack_factors, unstack_f
 
 _OVERSAMPLING, _IMPUTATIONS = 2, 10
 _MAX_CORE_STARTS, _CORE_SWEEPS, _CORE_ITERATIONS, _CORE_DAMPING = 24, 3, 30, 1e-2
-_MAX_SWEPT_STARTS, _MAX_SWEEPS = 16, 50
+_MAX_SWEPT_STARTS, _MAX_SWEEPS = 32, 50
 _START_TOLERANCE = 1e-5
-# A later start wins only by this relative margin, so that rounding does not decide a tie.
+# A later start replaces the best only by this relative margin, so rounding decides no tie.
 _TIE_TOLERANCE, _ROUNDING_EPSILONS = 1e-4, 4
-# The search ends at this many ties with the best start, plus one for each rival: a start that ends
-# elsewhere, at a residual norm within this ratio of the best.
-_MIN_TIES, _MAX_RIVAL_RATIO = 3, 1.5
+# The search ends at this many ties with the best start, plus one for each start that ends at a
+# distinct minimum whose loss is within this ratio of the best.
+_MIN_TIES, _MAX_LOSS_RATIO = 3, 1.5
 _MIN_COMPRESSION_RATIO = 100
 _INTERIOR_OFFSET = 1e-3
 
 
 class _Search(NamedTuple):
-    """The best model so far, and each start's residual norm, or inf if it has none."""
+    """The best model so far, and each start's loss, or inf if it has none."""
 
     model: CP
-    norms: Array
+    losses: Array
     start_count: Array
 
 
@@ -64,17 +64,17 @@ def find_best_start(
     draw_start = functools.partial(_draw_start, key, vectors, is_spectral, nonnegative, norm)
     if uses_core:
         refine = functools.partial(_refine_on_core, compressed)
-        weights, factors = _select_best(draw_start, refine, norm, n_starts, _MAX_CORE_STARTS)
+        weights, factors = _select_best(draw_start, refine, vectors, norm, n_starts, _MAX_CORE_STARTS)
         return CP(weights, list(map(matmul, bases, factors))), scale
 
     reader: Reader = Compressed(Tucker(compressed.tensor, bases))
     if source.observed is not None or source.tensor.size < _MIN_COMPRESSION_RATIO * core.size:
         reader = dataclasses.replace(source, tensor=source.tensor / scale)
 
-    def refine_by_sweeps(start: CP) -> tuple[CP, Array]:
-        return run_sweeps(reader, start, nonnegative, _MAX_SWEEPS, _START_TOLERANCE)
+    def refine_by_sweeps(start: CP, best_loss: Array) -> tuple[CP, Array]:
+        return run_sweeps(reader, start, nonnegative, _MAX_SWEEPS, _START_TOLERANCE, best_loss)
 
-    return _select_best(draw_start, refine_by_sweeps, norm, n_starts, _MAX_SWEPT_STARTS), scale
+    return _select_best(draw_start, refine_by_sweeps, vectors, norm, n_starts, _MAX_SWEPT_STARTS), scale
 
 
 def move_inside_bounds(vectors: Array, nonnegative: tuple[int, ...], offset: float) -> Array:
@@ -135,45 +135,48 @@ def _draw_start(
     return CP(weights, unstack_factors(vectors, list(map(len, spectral))))
 
 
-def _refine_on_core(core: Dense, start: CP) -> tuple[CP, Array]:
+def _refine_on_core(core: Dense, start: CP, _: Array) -> tuple[CP, Array]:
     start = run_sweeps(core, start, (), _CORE_SWEEPS, _START_TOLERANCE)[0]
     limits = _CORE_ITERATIONS, _START_TOLERANCE, _CORE_DAMPING
-    model, _, rss = run_marquardt(core, jnp.ones((), core.dtype), start, (), *limits)
-    return model, jnp.sqrt(rss)
+    fit = run_marquardt(core, jnp.ones((), core.dtype), start, (), *limits)
+    return fit.model, fit.residual_norm
 
 
 def _select_best(
     draw_start: Callable[[Array], CP],
-    refine: Callable[[CP], tuple[CP, Array]],
+    refine: Callable[[CP, Array], tuple[CP, Array]],
+    template: list[Array],
     data_norm: Array,
     n_starts: int | None,
     max_starts: int,
 ) -> CP:
-    """Refine each start in turn, and return the result with the lowest residual norm.
+    """Refine each start in turn, given the lowest loss so far, and return the best result.
 
-    Without `n_starts`, the search ends once enough starts reach that norm, or at `max_starts`.
+    Without `n_starts`, the search ends once enough starts reach that loss, or at `max_starts`.
+    `template` has the shapes of the factors.
     """
     limits, count = jnp.finfo(data_norm.dtype), n_starts or max_starts
+    rounding = _ROUNDING_EPSILONS * limits.eps * data_norm + limits.tiny
 
-    def add_margin(norm: Array) -> Array:
-        rounding = _ROUNDING_EPSILONS * limits.eps * data_norm + limits.tiny
-        return (1 + _TIE_TOLERANCE) * norm + rounding
+    def add_margin(loss: Array) -> Array:
+        return (1 + _TIE_TOLERANCE) * loss + rounding
 
     def refine_next(search: _Search) -> _Search:
-        model, norm = refine(draw_start(search.start_count))
-        norm = jnp.fmin(norm, jnp.inf)
-        is_better = (search.start_count == 0) | (add_margin(norm) < jnp.min(search.norms))
-        model = jax.tree.map(functools.partial(jnp.where, is_better), model, search.model)
-        return _Search(model, search.norms.at[search.start_count].set(norm), search.start_count + 1)
+        best_model, losses, index = search
+        best_loss = jnp.min(losses)
+        model, loss = refine(draw_start(index), best_loss)
+        loss = jnp.fmin(loss, jnp.inf)
+        is_better = (index == 0) | (add_margin(loss) < best_loss)
+        model = jax.tree.map(functools.partial(jnp.where, is_better), model, best_model)
+        return _Search(model, losses.at[index].set(loss), index + 1)
 
     def should_continue(search: _Search) -> Array:
-        best = jnp.min(search.norms)
-        is_tied = search.norms < add_margin(best)
-        rival_count = jnp.sum(~is_tied & (search.norms < _MAX_RIVAL_RATIO * best))
-        is_settled = (n_starts is None) & (jnp.sum(is_tied) >= _MIN_TIES + rival_count)
-        return (search.start_count < count) & ~is_settled & jnp.isfinite(data_norm)
+        best_loss = jnp.min(search.losses)
+        is_tied = search.losses < add_margin(best_loss)
+        distinct_count = jnp.sum(~is_tied & (search.losses < _MAX_LOSS_RATIO * best_loss))
+        should_stop = (n_starts is None) & (jnp.sum(is_tied) >= _MIN_TIES + distinct_count)
+        return (search.start_count < count) & ~should_stop & jnp.isfinite(data_norm)
 
-    zero = jnp.zeros((), jnp.int32)
-    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(draw_start, zero))
-    search = _Search(empty, jnp.full(count, jnp.inf, data_norm.dtype), zero)
+    empty = CP(jnp.zeros_like(template[0][0]), list(map(jnp.zeros_like, template)))
+    search = _Search(empty, jnp.full(count, jnp.inf, data_norm.dtype), jnp.zeros((), jnp.int32))
     return lax.while_loop(should_continue, refine_next, search).model

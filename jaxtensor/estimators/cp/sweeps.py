@@ -7,67 +7,101 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxtensor.core.data.masked import Masked
 from jaxtensor.core.data.source import NormalEquations, Reader
 from jaxtensor.core.formats import CP
 from jaxtensor.core.linalg.scaling import normalize_with_fallback
+from jaxtensor.core.ridge import compute_penalized_norm, compute_ridge, create_prior
 from jaxtensor.estimators.cp.solvers import sweep_cp, update_vectors
 from jaxtensor.estimators.masked.solvers import solve_slices
 
 _COORDINATE_CYCLES = 3
-# A further component joins once a sweep lowers the residual norm by less than this fraction.
+# A further component joins once a sweep lowers the loss by less than this fraction.
 _STAGE_TOLERANCE = 0.1
+# The ridge is proportional to the noise variance. This floor makes it remove the unobserved parts of
+# surplus components from a fit to noise-free data too.
+_MIN_RELATIVE_NOISE = 1e-3
+# After this many accepted steps in a row, later ones are assumed to be at most this much larger.
+_MIN_STEPS_FOR_RATE, _MAX_SPEEDUP = 5, 2
 
 
 class _State(NamedTuple):
-    """The last two models, and the counts of active components and of sweeps with all of them."""
+    """The last two models, the residual norm and the loss of the last, and three counters.
+
+    `sweep_count` counts the sweeps in which all components were active.
+    """
 
     model: CP
     previous: CP
     norm: Array
-    streak: Array
+    loss: Array
+    accepted_step_count: Array
     active_count: Array
     sweep_count: Array
 
 
 def run_sweeps(
-    reader: Reader, start: CP, nonnegative: tuple[int, ...], n_sweeps_max: int, tol: float
+    reader: Reader,
+    start: CP,
+    nonnegative: tuple[int, ...],
+    n_sweeps_max: int,
+    tol: float,
+    target_loss: Array | None = None,
 ) -> tuple[CP, Array]:
-    """Return the model and its residual norm, once a sweep lowers that by under `tol` of it.
+    """Return the model and its loss, once a sweep lowers that by under `tol` of it.
 
-    Each sweep starts from an extrapolation of the last two. One that raises the residual is
-    discarded, and restarts the momentum. Trailing components of weight 0 join one at a time, so
-    that they fit the residual instead of splitting a dominant component.
+    The loss is the residual norm. With a mask it includes the penalty of `core.ridge`, which keeps
+    components from settling in the missing entries. The run also ends once it is too slow to reach
+    `target_loss` in the remaining sweeps.
+
+    Each sweep starts from an extrapolation of the last two. One that raises the loss is discarded,
+    and restarts the momentum. Trailing components of weight 0 join one at a time, so that they fit
+    the residual instead of splitting a dominant component.
     """
-    solve_rows, rank = functools.partial(_solve_rows, nonnegative), start.rank
+    rank, zero = start.rank, jnp.zeros((), start.weights.dtype)
+    prior, data_norm = None, zero
+    if isinstance(reader, Masked):
+        prior, data_norm = create_prior(start, reader), jnp.sqrt(jnp.sum(reader.tensor**2))
 
     def advance(state: _State) -> _State:
-        model, previous, norm, streak, active_count, sweep_count = state
-        momentum = jnp.maximum(streak - 1, 0) / (streak + 2)
+        model, previous, norm, loss, step_count, active_count, sweep_count = state
+        momentum = jnp.maximum(step_count - 1, 0) / (step_count + 2)
         weights, factors = jax.tree.map(lambda a, b: a + momentum * (a - b), model, previous)
         factors = [jnp.maximum(f, 0) if k in nonnegative else f for k, f in enumerate(factors)]
         carry = CP(jnp.maximum(weights, 0), factors), (None, jnp.arange(rank) < active_count)
+        ridge = None
+        if prior is not None:
+            ridge = compute_ridge(model, norm, prior).compute_diagonal(model.weights)
+        solve_rows = functools.partial(_solve_rows, nonnegative, ridge)
         new = sweep_cp(reader, solve_rows, carry, sequential=True)[0][0]
-        new_norm = reader.compute_residual_norm(None, new)
-        is_accepted, is_complete = new_norm < norm, active_count == rank
-        is_done = jnp.where(is_accepted, new_norm > (1 - tol) * norm, streak <= 1)
-        is_stage_done = ~is_complete & ~(new_norm < (1 - _STAGE_TOLERANCE) * norm)
+        new_norm = new_loss = reader.compute_residual_norm(None, new)
+        if prior is not None:
+            new_norm = jnp.sqrt(new_norm**2 + (_MIN_RELATIVE_NOISE * data_norm) ** 2)
+            new_loss = compute_penalized_norm(new.weights, new_norm, prior)
+        is_accepted, is_complete = new_loss < loss, active_count == rank
+        is_done = jnp.where(is_accepted, new_loss > (1 - tol) * loss, step_count <= 1)
+        if target_loss is not None:
+            reachable = new_loss - _MAX_SPEEDUP * (n_sweeps_max - sweep_count) * (loss - new_loss)
+            is_done |= is_accepted & (step_count >= _MIN_STEPS_FOR_RATE) & (reachable > target_loss)
+        is_stage_done = ~is_complete & ~(new_loss < (1 - _STAGE_TOLERANCE) * loss)
         return _State(
             jax.tree.map(functools.partial(jnp.where, is_accepted), new, model),
             model,
-            jnp.fmin(new_norm, norm),
-            jnp.where(is_accepted & is_complete, streak + 1, 0),
+            jnp.where(is_accepted, new_norm, norm),
+            jnp.fmin(new_loss, loss),
+            jnp.where(is_accepted & is_complete, step_count + 1, 0),
             active_count + is_stage_done,
             jnp.where(is_complete & is_done, n_sweeps_max, sweep_count + is_complete),
         )
 
-    zero, active_count = jnp.zeros((), start.weights.dtype), jnp.sum(start.weights > 0)
-    state = _State(start, start, zero + jnp.inf, zero, active_count, jnp.zeros((), jnp.int32))
+    counts = zero, jnp.sum(start.weights > 0), jnp.zeros((), jnp.int32)
+    state = _State(start, start, data_norm, zero + jnp.inf, *counts)
     state = lax.while_loop(lambda state: state.sweep_count < n_sweeps_max, advance, state)
-    return state.model, state.norm
+    return state.model, state.loss
 
 
 def _solve_rows(
-    nonnegative: tuple[int, ...], equations: NormalEquations, model: CP, mode: int, is_active: Array
+    nonnegative: tuple[int, ...], ridge: Array | None, equations: NormalEquations, model: CP, mode: int, is_active: Array
 ) -> tuple[Array, Array, Array, Array]:
     """The `RowSolver` for any mask and bounds. Its state flags the components that it updates.
 
@@ -76,6 +110,8 @@ def _solve_rows(
     old, mttkrp = model.factors[mode], jnp.where(is_active, equations.mttkrp, 0)
     is_kept = (is_active & is_active[:, None]) | jnp.eye(model.rank, dtype=bool)
     grams = jnp.where(is_kept[:, :, None], jnp.atleast_3d(equations.gram), 0)
+    if ridge is not None:
+        grams += jnp.diag(ridge)[:, :, None]
     loadings, change = (old * model.weights).T, jnp.zeros((), old.dtype)
     if mode in nonnegative:
         loadings = _descend_coordinates(grams, mttkrp.T, loadings)

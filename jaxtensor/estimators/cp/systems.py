@@ -19,6 +19,7 @@ from jaxtensor.core.data.source import Dense
 from jaxtensor.core.formats import CP
 from jaxtensor.core.implicit import LinearMap, run_conjugate_gradients
 from jaxtensor.core.kernels import compute_inner_products, matmul, thresholds
+from jaxtensor.core.linalg.contract import multiply_grams
 from jaxtensor.core.linalg.gauss_newton import (
     build_gauss_newton,
     build_masked_gauss_newton,
@@ -44,11 +45,14 @@ class System(NamedTuple):
         the damped matrix on those entries.
     is_exact
         Whether that inverse is exact. Otherwise it is only a preconditioner.
+    slice_grams
+        With a mask, the diagonal blocks: shape (rank, rank, sum of the dimensions).
     """
 
     multiply: LinearMap
     invert: Callable[[Array, Array | None], LinearMap]
     is_exact: bool
+    slice_grams: Array | None = None
 
     def solve(self, right: Array, damping: Array, is_free: Array | None = None) -> Array:
         """Return the damped solution, which is 0 outside `is_free`, or NaN on failure."""
@@ -80,6 +84,13 @@ def flag_modes(modes: Sequence[int], order: int) -> np.ndarray:
     return np.isin(np.arange(order), modes)[:, None, None]
 
 
+def stack_complete_grams(model: CP) -> Array:
+    """Return what `System.slice_grams` would be if no entry were missing."""
+    modes = range(len(model.shape))
+    grams = jnp.dstack([multiply_grams(model.factors, mode) for mode in modes])
+    return grams[:, :, np.repeat(modes, model.shape)]
+
+
 def contract_all_modes(source: Dense, tensor: Array, factors: list[Array]) -> Array:
     """Return the stacked MTTKRP of each mode, for a `tensor` with the layout of `source`."""
     reader = dataclasses.replace(source, tensor=tensor)
@@ -93,9 +104,9 @@ def build_system(source: Dense, vectors: Array, has_bounds: bool) -> System:
     if source.observed is not None:
         if size > thresholds.MAX_MASKED_GAUSS_NEWTON_SIZE:
             return _build_masked_operator(source, factors)
-        return _build_dense_system(
-            build_masked_gauss_newton(source.observed, factors), source.shape
-        )
+        matrix = build_masked_gauss_newton(source.observed, factors)
+        blocks = jnp.diagonal(matrix.reshape(-1, rank, size // rank, rank), axis1=0, axis2=2)
+        return _build_dense_system(matrix, source.shape)._replace(slice_grams=blocks)
     products = multiply_other_grams(jax.vmap(compute_inner_products)(vectors, vectors))
     span_size = order * min(length, rank) * rank
     can_split = not has_bounds and size > max(thresholds.MAX_UNSPLIT_GAUSS_NEWTON_SIZE, span_size)
@@ -171,14 +182,14 @@ def _build_masked_operator(source: Dense, factors: list[Array]) -> System:
     """Multiply in passes over the mask, and precondition by each row's own block."""
     ones = jnp.ones(factors[0].shape[1], source.dtype)
     expand_step = jax.linearize(lambda factors: CP(ones, factors).to_tensor(), factors)[1]
+    grams = jnp.dstack([source.compute_regressor_gram(factors, k) for k in range(len(factors))])
 
     def multiply(step: Array) -> Array:
         change = source.observed * expand_step(unstack_factors(step, source.shape))
         return contract_all_modes(source, change, factors)
 
     def invert(damping: Array, is_free: Array | None) -> LinearMap:
-        grams = [source.compute_regressor_gram(factors, k).T for k in range(len(factors))]
-        inverses = _invert_damped(jnp.concatenate(grams), damping)
+        inverses = _invert_damped(grams.T, damping)
 
         def apply_inverse(right: Array) -> Array:
             rows = jnp.concatenate(unstack_factors(right, source.shape))
@@ -188,7 +199,7 @@ def _build_masked_operator(source: Dense, factors: list[Array]) -> System:
 
         return _restrict(apply_inverse, is_free)
 
-    return System(multiply, invert, is_exact=False)
+    return System(multiply, invert, is_exact=False, slice_grams=grams)
 
 
 def _invert_damped(grams: Array, damping: Array) -> Array:

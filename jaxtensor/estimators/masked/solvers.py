@@ -35,6 +35,9 @@ Model = TypeVar("Model", Tucker, CP)
 _MAX_CORE_SIZE = 4096
 # A slice is poorly observed below this fraction of the mean information, in any direction.
 _MIN_INFORMATION = 0.25
+# A direction with less information than this many machine epsilons is unobserved. The fitted tensor
+# may have this fraction of its norm in such directions.
+_NULL_SPACE_EPSILONS, _MAX_UNOBSERVED_FRACTION = 16, 1e-3
 # Momentum would only slow a fit that converges within this many sweeps.
 _MOMENTUM_WARMUP, _MAX_MOMENTUM_STEP = 4, 0.2
 
@@ -78,7 +81,7 @@ def sweep_tucker(
         other_ranks = core.shape[:mode] + core.shape[mode + 1 :]
         grams = unpack_pairs(jnp.moveaxis(pairs, mode, -1), other_ranks)
         grams = project(grams, [basis, basis, old], skip=2)
-        is_active |= _is_poorly_observed(grams, jnp.eye(len(rows), dtype=rows.dtype))
+        is_active |= is_poorly_observed(grams, jnp.eye(len(rows), dtype=rows.dtype))
         triangle = matmul(rows, basis)
         current = matmul(old, triangle).T
         right_sides = matmul(unfold(projected, mode), basis).T
@@ -116,7 +119,7 @@ def solve_masked_rows(
     """The `RowSolver` for one Gram matrix per row. Its state is whether `ridge` is active."""
     (grams, mttkrp), old = equations, model.factors[mode]
     current = (old * model.weights[None]).T
-    is_active |= _is_poorly_observed(grams, multiply_grams(model.factors, mode))
+    is_active |= is_poorly_observed(grams, multiply_grams(model.factors, mode))
     diagonal_ridge = is_active * ridge.compute_diagonal(model.weights)
     right_sides = mttkrp.T - jnp.sum(grams * current[None], axis=1)
     right_sides -= diagonal_ridge[:, None] * current
@@ -136,8 +139,8 @@ def iterate_with_momentum(
     prior = create_prior(first, source)
 
     def advance(state: tuple[Model, Model, Array, Array]) -> tuple[tuple, Array]:
-        model, previous, streak, is_active = state
-        momentum = jnp.maximum(streak - _MOMENTUM_WARMUP, 0) / (streak + 1)
+        model, previous, aligned_step_count, is_active = state
+        momentum = jnp.maximum(aligned_step_count - _MOMENTUM_WARMUP, 0) / (aligned_step_count + 1)
         lookahead = jax.tree.map(lambda new, old: new + momentum * (new - old), model, previous)
         ridge = compute_ridge(lookahead, source.compute_residual_norm(None, lookahead), prior)
         new, change, is_active = sweep(lookahead, ridge, is_active)
@@ -146,7 +149,8 @@ def iterate_with_momentum(
         is_aligned = jnp.sum((end - middle) * (end - start)) > 0
         is_steady = is_aligned & (jnp.sum((end - start) ** 2) < _MAX_MOMENTUM_STEP**2)
         # The driver extrapolates the whole step, most of which is momentum.
-        return (new, model, jnp.where(is_steady, streak + 1, 0), is_active), change / (1 - momentum)
+        state = new, model, jnp.where(is_steady, aligned_step_count + 1, 0), is_active
+        return state, change / (1 - momentum)
 
     state = first, first, jnp.zeros((), source.dtype), jnp.zeros((), bool)
     (model, _, _, is_active), info = iterate(
@@ -167,15 +171,34 @@ def flag_too_few_entries(info: Info, source: Any, model: Tucker | CP, min_count:
     return dataclasses.replace(info, status=status)
 
 
-def _is_poorly_observed(grams: Array, complete: Array) -> Array:
-    """Compare the slices' Gram matrices with `complete`, that of a fully observed slice."""
-    grams, complete = lax.stop_gradient((grams, complete))
-    fraction = jnp.sum(jnp.trace(grams)) / (grams.shape[-1] * jnp.trace(complete))
-    margins = grams - _MIN_INFORMATION * fraction * complete[:, :, None]
+def is_poorly_observed(grams: Array, complete: Array) -> Array:
+    """Compare the slices' Gram matrices with `complete`, those of fully observed slices.
+
+    The slices lie along the last axis, which `complete` may lack. Its diagonal is 1.
+    """
+    grams, complete = lax.stop_gradient((grams, jnp.atleast_3d(complete)))
+    fraction = jnp.mean(jnp.trace(grams)) / len(grams)
+    margins = grams - _MIN_INFORMATION * fraction * complete
     # The damping keeps dependent CP components from counting as unobserved.
     damping = _get_damping(grams.dtype) * fraction
     margins += damping * jnp.eye(len(grams), dtype=grams.dtype)[:, :, None]
     return ~_eliminate_slices(margins)[1]
+
+
+def has_unobserved_part(grams: Array, complete: Array, loadings: Array) -> Array:
+    """Return whether a part of the fitted tensor could be removed without changing the residual.
+
+    That part has the `loadings` in the null spaces of the slices' `grams`. The other arguments are
+    those of `is_poorly_observed`.
+    """
+    identity = jnp.eye(len(grams), dtype=grams.dtype)[:, :, None]
+    cutoff = _NULL_SPACE_EPSILONS * jnp.finfo(grams.dtype).eps
+    system = jnp.concatenate([grams + cutoff * identity, cutoff * loadings[:, None]], axis=1)
+    part, total = (
+        jnp.sum(jnp.atleast_3d(complete) * rows * rows[:, None])
+        for rows in (_eliminate_slices(system)[0][:, -1], loadings)
+    )
+    return part > _MAX_UNOBSERVED_FRACTION**2 * total
 
 
 def solve_slices(grams: Array, right_sides: Array, diagonal_ridge: Array) -> Array:

@@ -3,27 +3,21 @@
 from collections.abc import Iterator
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxtensor.core.formats import CP
 from jaxtensor.core.linalg.contract import multiply_grams
 from jaxtensor.core.linalg.scaling import get_diagonal
 from jaxtensor.core.pytree import pytree_dataclass
+from jaxtensor.estimators.cp.degeneracy import CANCELLING_CONGRUENCE, MIN_CANCELLING_Z_SCORE, get_max_condition_number
 from jaxtensor.inference.common.checks import Checks, Failure
 from jaxtensor.inference.common.cp_covariance import Covariance, compute_component_variances
 
 MIN_WEIGHT_Z_SCORE = 4.0
-_DEGENERATE_CONGRUENCE = -0.8
-# A diverging weight is the inverse root of a normal estimate whose mean is 0. Its z-score is twice
-# that estimate's, so it would pass the usual limit in 2% of samples.
-_MIN_CANCELLING_Z_SCORE = 6.0
-# The largest product of the condition number and the machine epsilon.
-_MAX_INVERSION_ERROR = 2e-3
 
 _DEGENERATE = (
     "The fit is degenerate: two components nearly cancel (congruence {checks.congruence:.3f}, "
-    f"below {_DEGENERATE_CONGRUENCE}), and the data may have no best model of this rank. Lower the "
+    f"below {CANCELLING_CONGRUENCE}), and the data may have no best model of this rank. Lower the "
     "rank, or fit with nonnegative=True."
 )
 _UNDETERMINED_WEIGHT = (
@@ -58,7 +52,7 @@ class DegeneracyChecks(Checks):
     @property
     def max_condition_number(self) -> float:
         """The largest `condition_number` at which this float type gives accurate variances."""
-        return _MAX_INVERSION_ERROR / float(np.finfo(self.condition_number.dtype).eps)
+        return get_max_condition_number(self.condition_number.dtype)
 
     @property
     def singular(self) -> Array:
@@ -68,9 +62,9 @@ class DegeneracyChecks(Checks):
     @property
     def degenerate(self) -> Array:
         """Whether two components nearly cancel, and the weights diverge or are undetermined."""
-        is_significant = self.weight_z_score >= _MIN_CANCELLING_Z_SCORE
+        is_significant = self.weight_z_score >= MIN_CANCELLING_Z_SCORE
         is_determined = self.converged & ~self.singular & is_significant
-        return (self.congruence < _DEGENERATE_CONGRUENCE) & ~is_determined
+        return (self.congruence < CANCELLING_CONGRUENCE) & ~is_determined
 
     def _list_failures(self) -> Iterator[Failure]:
         yield self.degenerate, _DEGENERATE
