@@ -12,10 +12,20 @@ from jaxtensor.core.kernels import compute_inner_products, contract_mode, materi
 from jaxtensor.core.kernels.dispatch import Backend, specialize
 from jaxtensor.core.kernels.thresholds import MAX_FUSED_UNFOLDING_SIZE
 
+# XLA compiles a transposition and a reshape in time and memory exponential in the number of axes.
+_MAX_TRANSPOSED_AXES = 6
+
 
 def unfold(tensor: Array, mode: int) -> Array:
     """Return the matrix with one row per index of `mode`, the other modes in C order."""
-    return jnp.moveaxis(tensor, mode, 0).reshape(tensor.shape[mode], -1)
+    return _move_to_front(tensor, mode).reshape(tensor.shape[mode], -1)
+
+
+def _move_to_front(tensor: Array, mode: int) -> Array:
+    """Return the entries with `mode` first. The other axes may be merged, in C order."""
+    if mode == 0 or tensor.ndim <= _MAX_TRANSPOSED_AXES:
+        return jnp.moveaxis(tensor, mode, 0)
+    return tensor.reshape(math.prod(tensor.shape[:mode]), tensor.shape[mode], -1).swapaxes(0, 1)
 
 
 def unfold_or_transpose(tensor: Array, mode: int) -> tuple[Array, bool]:
@@ -27,7 +37,7 @@ def unfold_or_transpose(tensor: Array, mode: int) -> tuple[Array, bool]:
         return tensor.reshape(-1, size), True
     # Fused with the last reshape, the copy would be made an entry at a time.
     trailing = math.prod(tensor.shape[mode + 1 :])
-    rows = materialize(lambda t: jnp.moveaxis(t, mode, 0).reshape(-1, trailing), tensor)
+    rows = materialize(lambda t: _move_to_front(t, mode).reshape(-1, trailing), tensor)
     return rows.reshape(size, -1), False
 
 
@@ -85,8 +95,7 @@ def _contract_columnwise(tensor: Array, factors: Sequence[Array], skip: int, fir
     """Return `compute_mttkrp`, contracting mode `first` in the pass over the tensor."""
     rank = factors[0].shape[1]
     # The result's axis `first` runs over the components.
-    partial = contract_mode(tensor, factors[first], first)
-    partial = jnp.moveaxis(partial, first, 0)
+    partial = _move_to_front(contract_mode(tensor, factors[first], first), first)
     modes = [mode for mode in range(tensor.ndim) if mode != first]
     before = [factors[mode] for mode in modes if mode < skip]
     after = [factors[mode] for mode in modes if mode > skip]

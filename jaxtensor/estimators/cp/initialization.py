@@ -55,7 +55,9 @@ def initialize_vectors(
     if rank == 1 and source.observed is None:
         exact = not is_approximate or len(ranks) == 2
         return source.compute_spectral_factors(ranks, sequential=True, exact=exact)
-    hooi_limits, (n_iter_max, tol) = (_APPROXIMATE_HOOI, _APPROXIMATE_CORE) if is_approximate else (_CONVERGED,) * 2
+    hooi_limits, (n_iter_max, tol) = (
+        (_APPROXIMATE_HOOI, _APPROXIMATE_CORE) if is_approximate else (_CONVERGED,) * 2
+    )
     core, bases = fit_hooi(source, None, ranks, *hooi_limits, True).model
     if core.ndim == 2 or rank == 1:
         # The canonical core of a matrix is diagonal already.

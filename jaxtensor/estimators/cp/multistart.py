@@ -64,7 +64,9 @@ def find_best_start(
     draw_start = functools.partial(_draw_start, key, vectors, is_spectral, nonnegative, norm)
     if uses_core:
         refine = functools.partial(_refine_on_core, compressed)
-        weights, factors = _select_best(draw_start, refine, vectors, norm, n_starts, _MAX_CORE_STARTS)
+        weights, factors = _select_best(
+            draw_start, refine, vectors, norm, n_starts, _MAX_CORE_STARTS
+        )
         return CP(weights, list(map(matmul, bases, factors))), scale
 
     reader: Reader = Compressed(Tucker(compressed.tensor, bases))
@@ -74,7 +76,9 @@ def find_best_start(
     def refine_by_sweeps(start: CP, best_loss: Array) -> tuple[CP, Array]:
         return run_sweeps(reader, start, nonnegative, _MAX_SWEEPS, _START_TOLERANCE, best_loss)
 
-    return _select_best(draw_start, refine_by_sweeps, vectors, norm, n_starts, _MAX_SWEPT_STARTS), scale
+    return _select_best(
+        draw_start, refine_by_sweeps, vectors, norm, n_starts, _MAX_SWEPT_STARTS
+    ), scale
 
 
 def move_inside_bounds(vectors: Array, nonnegative: tuple[int, ...], offset: float) -> Array:

@@ -101,7 +101,12 @@ def run_sweeps(
 
 
 def _solve_rows(
-    nonnegative: tuple[int, ...], ridge: Array | None, equations: NormalEquations, model: CP, mode: int, is_active: Array
+    nonnegative: tuple[int, ...],
+    ridge: Array | None,
+    equations: NormalEquations,
+    model: CP,
+    mode: int,
+    is_active: Array,
 ) -> tuple[Array, Array, Array, Array]:
     """The `RowSolver` for any mask and bounds. Its state flags the components that it updates.
 

@@ -33,6 +33,7 @@ from jaxtensor.core.validation.options import (
     require_scale,
 )
 from jaxtensor.estimators.driver import UPDATES, align_start, resolve_initial_factors
+from jaxtensor.estimators.regression.continuation import needs_continuation, run_continuation
 from jaxtensor.estimators.regression.derivative import attach_derivative
 from jaxtensor.estimators.regression.gradient import as_optimizer, run_gradient_descent
 from jaxtensor.estimators.regression.initialization import compute_spectral_start
@@ -212,16 +213,18 @@ def solve_regression(
     """Fit the samples where `is_used` holds, or all. A start of None is the spectral one."""
     rank, n_iter_max, tol, intercept, sequential, optimizer = options
     problem, mean, scale = standardize_responses(Problem(design, y, intercept, ridge, is_used))
-    start = compute_spectral_start(problem, rank) if start is None else start
-    factors = [orthonormalize(factor) for factor in start]
+    factors = [orthonormalize(f) for f in start or compute_spectral_start(problem, rank)]
 
     if optimizer is None:
-        sweep = functools.partial(sweep_als, problem, sequential=sequential)
         state = design.create_state(rank, n_iter_max + 1)
-        first = factors, jnp.full((), jnp.inf, y.dtype), state
-        (factors, _, state), info = iterate(
-            sweep, first, n_iter_max=n_iter_max, tol=tol, dtype=y.dtype
-        )
+        if sequential and tol != 0 and n_iter_max > 0 and needs_continuation(problem, rank):
+            factors, info = run_continuation(problem, factors, start is not None, n_iter_max, tol)
+        else:
+            sweep = functools.partial(sweep_als, problem, sequential=sequential)
+            first = factors, jnp.full((), jnp.inf, y.dtype), state
+            (factors, _, state), info = iterate(
+                sweep, first, n_iter_max=n_iter_max, tol=tol, dtype=y.dtype
+            )
         projected = design.project(state, factors, 0)[0]
         core, x_scale, residuals, offset = fit_core(problem, projected, factors, n_steps=3)
     else:

@@ -146,10 +146,10 @@ def fit_factor(
     ridge = problem.scale_ridge(x_scale)
     loadings, residuals = solve_least_squares(regressors / x_scale, problem.y, start.T, ridge)
     new, core, change = split_loadings(loadings, core_basis, factor, mode, core.shape)
-    return FactorFit(new, core, change, _compute_root_loss(residuals, core, ridge))
+    return FactorFit(new, core, change, compute_root_loss(residuals, core, ridge))
 
 
-def _compute_root_loss(residuals: Array, core: Array, ridge: Array | None) -> Array:
+def compute_root_loss(residuals: Array, core: Array, ridge: Array | None) -> Array:
     """Return the square root of the loss, at orthonormal factors."""
     penalty = 0 if ridge is None else ridge * jnp.sum(core**2)
     return jnp.sqrt(lax.stop_gradient(jnp.sum(residuals**2) + penalty))
@@ -167,7 +167,7 @@ def sweep_als(problem: Problem, carry: tuple, sequential: bool) -> tuple[tuple, 
     new = list(old)
     projected, state = problem.design.project(state, old, 0)
     core, x_scale, residuals, _ = fit_core(problem, projected, old)
-    root_loss = _compute_root_loss(residuals, core, problem.scale_ridge(x_scale))
+    root_loss = compute_root_loss(residuals, core, problem.scale_ridge(x_scale))
     change = jnp.zeros((), core.dtype)
     before = jnp.minimum(previous_root, root_loss)
     for mode, factor in enumerate(old):

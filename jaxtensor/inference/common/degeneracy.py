@@ -9,7 +9,11 @@ from jaxtensor.core.formats import CP
 from jaxtensor.core.linalg.contract import multiply_grams
 from jaxtensor.core.linalg.scaling import get_diagonal
 from jaxtensor.core.pytree import pytree_dataclass
-from jaxtensor.estimators.cp.degeneracy import CANCELLING_CONGRUENCE, MIN_CANCELLING_Z_SCORE, get_max_condition_number
+from jaxtensor.estimators.cp.degeneracy import (
+    CANCELLING_CONGRUENCE,
+    MIN_CANCELLING_Z_SCORE,
+    get_max_condition_number,
+)
 from jaxtensor.inference.common.checks import Checks, Failure
 from jaxtensor.inference.common.cp_covariance import Covariance, compute_component_variances
 

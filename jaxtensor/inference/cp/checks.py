@@ -25,6 +25,7 @@ from jaxtensor.inference.common.checks import (
 )
 from jaxtensor.inference.common.degeneracy import DegeneracyChecks, measure_degeneracy
 from jaxtensor.inference.cp.diagnostics import BoundScore, GeneralDiagnostics
+from jaxtensor.inference.cp.ridge import MAX_RIDGE_SHIFT, MAX_SQUARED_RIDGE_REMAINDER
 from jaxtensor.inference.tucker.error_model import TuckerChecks
 
 MAX_CURVATURE_RATIO = 0.3
@@ -37,6 +38,11 @@ _CURVED = (
     f"{{checks.curvature_ratio:.2f}}, limit {MAX_CURVATURE_RATIO}): they can mix, so the model may "
     "not be unique. {advice}."
 )
+_SHRUNK = (
+    "Some slices are so poorly observed that the ridge moves a component by "
+    f"{{checks.ridge_shift:.2g}} times its weight (limit {MAX_RIDGE_SHIFT}). Drop the slices with "
+    "the fewest observed entries, or lower the rank."
+)
 
 
 @pytree_dataclass
@@ -47,11 +53,14 @@ class GeneralCPChecks(DegeneracyChecks, TuckerChecks):
     ----------
     curvature_ratio
         The largest fraction of the loss's curvature that the factors' errors remove.
+    ridge_shift
+        The largest distance by which the ridge of a masked fit moves a component, over its weight.
     """
 
     # With a mask it depends on the number of observed entries, so it is not static.
     required_margin: Array  # type: ignore[assignment]
     curvature_ratio: Array
+    ridge_shift: Array
 
     def cautions(self, mode_names: tuple[str, ...] | None = None) -> list[str]:
         # A small gap between a mode's singular values does not make CP components unstable.
@@ -60,6 +69,7 @@ class GeneralCPChecks(DegeneracyChecks, TuckerChecks):
     def _list_failures(self) -> Iterator[Failure]:
         yield from super()._list_failures()
         yield ~self.singular & ~(self.curvature_ratio < MAX_CURVATURE_RATIO), _CURVED
+        yield self.ridge_shift > MAX_RIDGE_SHIFT, _SHRUNK
 
 
 def check_general_fit(
@@ -87,12 +97,13 @@ def check_general_fit(
         tests = tests | build_sigma_tests(
             diagnostics.residual_norm, known_sigma, df, residual.kurtosis, tolerance
         )
-    converged = diagnostics.converged
+    converged, shift = diagnostics.converged, jnp.asarray(diagnostics.ridge_shift, unit.dtype)
     if diagnostics.step is not None:
         steps = [step / unit for step in diagnostics.step]
         ratio = _measure_step(steps, model.factors, traces, weight_variances)
-        # A singular matrix gives NaN, which has a check of its own.
-        converged = ~(ratio > MAX_SQUARED_STEP_RATIO + rounding_ratio**2)
+        limit = jnp.where(shift > 0, MAX_SQUARED_RIDGE_REMAINDER, MAX_SQUARED_STEP_RATIO)
+        # A singular matrix gives NaN, which has a check of its own, as a large shift has.
+        converged = ~(ratio > limit + rounding_ratio**2) | (shift > MAX_RIDGE_SHIFT)
     return GeneralCPChecks.evaluate(
         residuals=residual.checks,
         tests=tests,
@@ -106,6 +117,7 @@ def check_general_fit(
         required_margin=_compute_required_margin(diagnostics),
         leftover=residual.leftover / share**0.5 / jnp.min(jnp.abs(model.weights)),
         curvature_ratio=curvature_ratio,
+        ridge_shift=shift,
         **measure_degeneracy(model, diagnostics.covariance, unit, share),
     )
 

@@ -22,6 +22,7 @@ from jaxtensor.inference.common.cp_information import (
     invert_information,
     invert_masked_information,
 )
+from jaxtensor.inference.cp.ridge import remove_ridge
 from jaxtensor.inference.residuals.diagnostics import (
     ResidualDiagnostics,
     as_canonical_tucker,
@@ -57,6 +58,8 @@ class GeneralDiagnostics(NamedTuple):
         Without the data, whether the estimator converged to a least-squares optimum.
     step
         With the data, the Gauss-Newton step that the bounds allow, in the data's units.
+    ridge_shift
+        The relative size of the step that removes a fit's ridge from `model`, or 0 without one.
     """
 
     model: CP
@@ -69,6 +72,7 @@ class GeneralDiagnostics(NamedTuple):
     step: list[Array] | None = None
     bound_score: BoundScore | None = None
     residual: ResidualDiagnostics = ResidualDiagnostics()
+    ridge_shift: Array | float = 0.0
 
     @property
     def df(self) -> Array | int:
@@ -87,17 +91,23 @@ def diagnose_general_fit(fit: Fit) -> GeneralDiagnostics:
     if fit.mask is not None:
         observed = jnp.broadcast_to(fit.mask, model.shape).astype(dtype)
     diagnostics = _diagnose_model(model, fit.residual_norm, observed)
+    diagnostics = _remove_ridge(diagnostics, observed, fit.regularized, fit.objective.nonnegative)
     return diagnostics._replace(converged=fit.info.converged & fit.least_squares)
 
 
 def diagnose_general_data(
-    model: CP, source: Dense, nonnegative: tuple[int, ...]
+    model: CP, source: Dense, nonnegative: tuple[int, ...], regularized: Array | None = None
 ) -> GeneralDiagnostics:
     """Compute the diagnostics on the data, for a model with columns of any length."""
     model = normalize_cp(jax.tree.map(lambda leaf: leaf.astype(source.dtype), model))
-    factors, observed = model.factors, source.observed
-    residual_norm = source.compute_residual_norm(None, model)
-    diagnostics = _diagnose_model(model, residual_norm, observed)
+    observed = source.observed
+    diagnostics = _diagnose_model(model, source.compute_residual_norm(None, model), observed)
+    diagnostics = _remove_ridge(diagnostics, observed, regularized, nonnegative)
+    model, factors, residual_norm = (
+        diagnostics.model,
+        diagnostics.model.factors,
+        diagnostics.residual_norm,
+    )
     covariance, count = diagnostics.covariance, diagnostics.observed_count
     scale = compute_scale(residual_norm) / count**0.5
     residual = materialize(lambda scale: source.compute_residual(model) / scale, scale)
@@ -138,6 +148,25 @@ def _diagnose_model(model: CP, residual_norm: Array, observed: Array | None) -> 
         covariance = invert_masked_information(information, model.factors, observed)
     explained = compute_explained_share(model, residual_norm, observed)
     return GeneralDiagnostics(model, residual_norm, explained, count, information, covariance)
+
+
+def _remove_ridge(
+    diagnostics: GeneralDiagnostics,
+    observed: Array | None,
+    regularized: Array | None,
+    nonnegative: tuple[int, ...],
+) -> GeneralDiagnostics:
+    if observed is None or regularized is None:
+        return diagnostics
+    model, norm, shift = remove_ridge(
+        diagnostics.model,
+        diagnostics.residual_norm,
+        observed,
+        diagnostics.covariance,
+        regularized,
+        nonnegative,
+    )
+    return diagnostics._replace(model=model, residual_norm=norm, ridge_shift=shift)
 
 
 def _compute_gradients(residual: Array, factors: Sequence[Array]) -> list[Array]:

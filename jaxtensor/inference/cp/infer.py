@@ -148,7 +148,7 @@ def infer_cp(  # type: ignore[misc]
         if data is not None:
             source = arguments.build_source(data, observed, model, labels["mode_names"])
             data = source.tensor
-        fitted = plain_fit if source is None else model
+        fitted = plain_fit or model
         inference = _infer_general(fitted, source, sigma, known_kurtosis, objective, method)
     arguments.require_finite_data(data, inference.checks.finite)
     return dataclasses.replace(inference, **labels)
@@ -224,12 +224,14 @@ def _infer_general(
     objective: Objective,
     method: str,
 ) -> GeneralCPInference:
-    """Infer from a `Fit` alone, or from a model and its `source`."""
+    """Infer from a `Fit` alone, or from a `Fit` or a model and its `source`."""
     nonnegative = objective.nonnegative
     if source is None:
         diagnostics, consistency = diagnose_general_fit(fit_or_model), None
     else:
-        diagnostics = diagnose_general_data(fit_or_model, source, nonnegative)
+        model = getattr(fit_or_model, "model", fit_or_model)
+        regularized = getattr(fit_or_model, "regularized", None)
+        diagnostics = diagnose_general_data(model, source, nonnegative, regularized)
         consistency = compute_core_consistency(source, diagnostics.model)
     sigma = resolve_sigma(diagnostics.residual_norm, known_sigma, diagnostics.df)
     kurtosis = diagnostics.residual.kurtosis if known_kurtosis is None else known_kurtosis

@@ -115,7 +115,7 @@ def diagnose_slices(source: Dense, fit: Fit, axis: int) -> SliceDiagnostics:
 
 
 def _estimate_shrinkage(source: Any, fit: Fit, observed_share: Array) -> Array | float:
-    if fit.regularized is None or not fit.objective.orthogonal_start:
+    if fit.regularized is None:
         return 0.0
     ridge = compute_ridge(fit.model, fit.residual_norm, create_prior(fit.model, source))
     strengths = jnp.abs(get_strengths(fit.model))

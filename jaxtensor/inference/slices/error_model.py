@@ -133,7 +133,7 @@ def _linearize_fit(source: Dense, fit: Fit, units: Units, ones: Array) -> Callab
     residual_term = build_quadratic_approximation(residual, normalized)
 
     def evaluate_penalty(model: Tucker | CP) -> Array | float:
-        if fit.regularized is None or not fit.objective.orthogonal_start:
+        if fit.regularized is None:
             return 0.0
         # One unit hardly changes the noise level, so that is held constant.
         rss = (fit.residual_norm / scale) ** 2
