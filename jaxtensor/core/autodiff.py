@@ -24,9 +24,10 @@ from jaxtensor.core.implicit import (
     solve_hessian,
 )
 from jaxtensor.core.iterate import forbid_derivative
-from jaxtensor.core.linalg.contract import compute_slice_squares
+from jaxtensor.core.linalg.contract import compute_slice_squares, unfold
 from jaxtensor.core.linalg.orthogonal import project_onto_complement
 from jaxtensor.core.linalg.scaling import compute_norm, compute_scale, invert_resolved
+from jaxtensor.core.linalg.subspace import compute_leading_subspace, is_subspace_tied
 from jaxtensor.core.ridge import compute_penalty
 
 Model = TypeVar("Model", Tucker, CP)
@@ -78,30 +79,59 @@ def attach_implicit_derivative(
         return rule(values, inputs[0], lambda f: data_jvp(lambda inputs: f(inputs[0])), solve)
 
     values, converged = tuple(getattr(fit, field) for field in fields), fit.info.converged
-    failed = _detect_failed_solve(rule, values, data, converged)
+    failed = _test_if_differentiated(
+        functools.partial(_is_solve_failed, rule), values, data, converged
+    )
     values = attach_tangent(compute_tangents, values, (data, converged))
     replacements: dict[str, Any] = dict(zip(fields, values, strict=True))
     info = dataclasses.replace(fit.info, n_failed_solves=failed.astype(jnp.int32))
     return dataclasses.replace(fit, info=info, **replacements)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _detect_failed_solve(rule: Callable, values: tuple, data: Any, converged: Array) -> Array:
-    """Return False. Only a derivative runs the test, and `jit` removes it if it is unused."""
-    return jnp.zeros((), bool)
-
-
-@_detect_failed_solve.defjvp
-@allow_rank_promotion
-def _probe_solve(rule: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Any]:
-    (values, data, converged), outcomes = lax.stop_gradient(primals), []
+def _is_solve_failed(rule: Callable, values: tuple, data: Any, converged: Array) -> Array:
+    outcomes = []
 
     def record_outcome(hessian: LinearMap, right: Any, precondition: LinearMap) -> Any:
         outcomes.append(is_solvable(hessian, right, precondition, converged))
         return right
 
     rule(values, data, lambda function: function(data), record_outcome)
-    return ~outcomes[0], np.zeros((), jax.float0)
+    return ~outcomes[0]
+
+
+def flag_ties(
+    fit: Fit, source: Any, sequential: bool, has_spectral_start: bool, has_sweeps: bool
+) -> Fit:
+    """Count a tie as a failed solve, in a fit whose start and sweeps are differentiated as they ran.
+
+    `has_sweeps` says whether its factors are the leading subspaces of the projected tensor.
+    """
+    if not source.is_differentiable or source.observed is not None:
+        return fit
+
+    def has_tie(source: Dense, factors: list[Array]) -> Array:
+        rank, is_tied = tuple(factor.shape[1] for factor in factors), jnp.zeros((), bool)
+        if has_spectral_start:
+            is_tied = source.has_spectral_tie(rank, sequential)
+        for mode in range(len(factors) if has_sweeps else 0):
+            matrix = unfold(source.project(None, factors, mode)[0], mode)
+            is_tied |= is_subspace_tied(matrix, compute_leading_subspace(matrix, rank[mode], True))
+        return is_tied
+
+    failed = _test_if_differentiated(has_tie, source, fit.model.factors).astype(jnp.int32)
+    return dataclasses.replace(fit, info=dataclasses.replace(fit.info, n_failed_solves=failed))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _test_if_differentiated(test: Callable[..., Array], *arguments: Any) -> Array:
+    """Return False. Only a derivative runs the test, and `jit` removes it if it is unused."""
+    return jnp.zeros((), bool)
+
+
+@_test_if_differentiated.defjvp
+@allow_rank_promotion
+def _run_test(test: Callable[..., Array], primals: tuple, tangents: tuple) -> tuple[Array, Any]:
+    return test(*lax.stop_gradient(primals)), np.zeros((), jax.float0)
 
 
 def _precondition_orthogonal(model: Tucker | CP, source: Dense) -> LinearMap:

@@ -61,8 +61,8 @@ class Info:
         is scaled up by the contraction rate, to follow the distance from the limit. For `fit_cp`,
         the relative decrease of the rss that the last step predicted, scaled likewise.
     n_failed_solves
-        1 if the fit is being differentiated and the linear system of its implicit derivative has
-        no solution, and otherwise 0.
+        1 if the fit is being differentiated and a linear system of its derivative has no solution,
+        as where a kept singular value ties with a discarded one. Otherwise 0.
     """
 
     status: Array
@@ -77,7 +77,7 @@ class Info:
 
     @property
     def has_exact_derivative(self) -> Array:
-        """Whether an implicit derivative is that of an optimum, so that a loss can use the fit."""
+        """Whether the derivative is that of an optimum, so that a loss can use the fit."""
         return self.converged & (self.n_failed_solves == 0)
 
     def __repr__(self) -> str:

@@ -134,6 +134,28 @@ def test_failed_implicit_solve_is_flagged_and_has_finite_nonzero_derivative():
     assert 0 < np.abs(gradients[0]).max() < 10 * np.abs(gradients[1]).max()
 
 
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        jt.hosvd,
+        functools.partial(jt.hooi, tol=0, n_iter_max=2),
+        functools.partial(jt.power_iteration, tol=0, n_iter_max=2),
+    ],
+    ids=["hosvd", "hooi", "power_iteration"],
+)
+def test_tied_spectral_start_has_no_exact_derivative(estimator):
+    def compute_loss(tensor):
+        fit = estimator(tensor, 1)
+        return jnp.sum(fit.model.to_tensor()), fit.info
+
+    differentiate, flags = jax.jit(jax.grad(compute_loss, has_aux=True)), []
+    for weights in [2, 2, 1], [2, 1, 1], [2, 0, 0]:
+        info = differentiate(jt.CP(np.float32(weights), [np.eye(4, 3)] * 3).to_tensor())[1]
+        flags.append((bool(info.has_exact_derivative), int(info.n_failed_solves)))
+    assert flags == [(False, 1), (True, 0), (True, 0)]
+
+
 @pytest.mark.parametrize("estimator", [jt.hooi, jt.orthogonal_cp, jt.symmetric_cp])
 def test_init_accepts_model_tuple(estimator):
     tensor = reference.spiked(9, [20, 10], 0.3)[0].astype(np.float32)

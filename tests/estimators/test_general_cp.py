@@ -206,7 +206,9 @@ def test_cross_validation_finds_the_rank():
     ("tensor", "options", "message"),
     [
         (TENSOR[0], {}, "three or more modes"),
-        (TENSOR, {"rank": 23}, "506 parameters, but only 504 entries .* at most 22"),
+        (TENSOR, {"rank": 57}, "exceeds 56, which suffices for an exact fit"),
+        (np.ones((60, 60, 60)), {"rank": 560}, "exceeds 100, the limit of the default search"),
+        (TENSOR, {"n_starts": 10**12}, "the limit is 10000"),
         (TENSOR, {"rank": 18, "mask": MASK}, f"only {MASK.sum()} entries"),
         (TENSOR, {"nonnegative": [3]}, "mode 3 does not exist"),
         (TENSOR, {"nonnegative": "time"}, "no mode is named 'time'"),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxtensor as jt
 from jaxtensor.estimators.regression.cross_validation import _assign_folds
-from tests.support import regression_reference
+from tests.support import reference, regression_reference
 
 # Each factor has more entries than there are samples.
 SHAPE, RANK, N = (14, 12), 2, 20
@@ -57,6 +57,26 @@ def test_gradients_match_finite_differences(options, float64):
             for step in (direction, -direction)
         )
         np.testing.assert_allclose(np.sum(gradient * direction), (high - low) / 2, rtol=1e-4)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("ridge", [0.25, 1e-4])
+def test_small_ridge_reaches_the_loss_of_a_warm_started_path(ridge):
+    ratios = []
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        factors = reference.random_factors(rng, (6, 5, 4), (2, 2, 2))
+        truth = reference.expand(rng.normal(size=(2, 2, 2)), factors)
+        covariates = rng.normal(size=(25, *truth.shape))
+        y = np.tensordot(covariates, truth, 3) + 0.5 * rng.normal(size=25)
+        fit = jt.tucker_regression(covariates, y, 2, ridge=ridge)
+        path = jt.tucker_regression(covariates, y, 2, ridge=25.0)
+        for value in np.geomspace(10, ridge, 8):
+            path = jt.tucker_regression(covariates, y, 2, ridge=value, init=path)
+        assert fit.info.converged and path.info.converged
+        losses = [f.rss + ridge * np.sum(np.square(f.model.core)) for f in (fit, path)]
+        ratios.append(losses[0] / losses[1])
+    assert np.median(ratios) < 1.001 and max(ratios) < 1.2
 
 
 def test_penalised_fit_gets_no_claim():

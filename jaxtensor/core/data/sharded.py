@@ -74,6 +74,11 @@ class Sharded(Dense):
 
         return self._run_partitioned(compute_spectral_factors)
 
+    def has_spectral_tie(self, rank: tuple[int, ...], sequential: bool) -> Array:
+        return self._run_partitioned(
+            lambda tensor: Dense.has_spectral_tie(Sharded(tensor, self.axes), rank, sequential)
+        )
+
     def _unfold(self, tensor: Array, mode: int) -> tuple[Array, bool]:
         """Return an unfolding that is split along its long side, over which a Gram matrix sums."""
         summed = self._choose_summed_mode(tensor, mode)

@@ -18,7 +18,7 @@ from jaxtensor.core.linalg.contract import (
     unfold_or_transpose,
 )
 from jaxtensor.core.linalg.scaling import compute_distance, compute_scale
-from jaxtensor.core.linalg.subspace import compute_leading_subspace
+from jaxtensor.core.linalg.subspace import compute_leading_subspace, is_subspace_tied
 from jaxtensor.core.pytree import pytree_dataclass
 
 _MAX_OVERSAMPLING = 8
@@ -216,6 +216,16 @@ class Dense(Source, Reader):
             if sequential:
                 tensor = self._contract_mode(tensor, basis, mode)
         return factors
+
+    def has_spectral_tie(self, rank: tuple[int, ...], sequential: bool) -> Array:
+        """Return whether a tie leaves one of the exact spectral factors without a derivative."""
+        tensor, is_tied = self.tensor, jnp.zeros((), bool)
+        for mode, basis in enumerate(self.compute_spectral_factors(rank, sequential, exact=True)):
+            matrix, transposed = self._unfold(tensor, mode)
+            is_tied |= is_subspace_tied(matrix, basis, transposed)
+            if sequential:
+                tensor = self._contract_mode(tensor, basis, mode)
+        return is_tied
 
 
 class Design(Data):

@@ -40,7 +40,7 @@ from jaxtensor.core.linalg.scaling import (
 )
 
 # A last power step on a large matrix must be expected to reduce rounding errors this much.
-_MIN_POLISHING_GAIN = 10
+_MIN_REFINEMENT_GAIN = 10
 
 
 def apply_power_step(
@@ -119,6 +119,22 @@ def compute_leading_subspace(
     return attach_tangent(_compute_basis_tangent, basis, matrix.T if transposed else matrix)
 
 
+def is_subspace_tied(matrix: Array, basis: Array, transposed: bool = False) -> Array:
+    """Return whether the last singular value of a leading subspace equals the first discarded one.
+
+    Such a subspace has no derivative. Values at the level of rounding error do not count.
+    """
+    matrix = matrix.T if transposed else matrix
+    if basis.shape[1] >= min(matrix.shape):
+        return jnp.zeros((), bool)
+    rows = compute_inner_products(basis, matrix)
+    scale, eps = compute_scale(rows), jnp.finfo(matrix.dtype).eps
+    kept = jnp.sum((rows / scale) ** 2, axis=1)
+    remainder = project_onto_complement(basis, matrix) / scale
+    discarded = compute_eigenpairs(compute_gram(remainder, len(matrix) > matrix.shape[1]), 1)[0][0]
+    return jnp.all(invert_resolved(kept, 2) > 0) & (discarded >= (1 - eps**0.5) * jnp.min(kept))
+
+
 def _compute_basis_tangent(basis: Array, matrix: Array, data_jvp: DataJvp) -> Array:
     """Differentiate leading singular vectors. The discarded ones, tied or not, are never formed."""
     rows = compute_inner_products(basis, matrix)
@@ -151,7 +167,7 @@ class _Deflation(NamedTuple):
     basis: Array
     resolved: Array
     should_deflate: Array
-    should_polish: Array
+    should_refine: Array
 
 
 def _compute_basis(
@@ -185,13 +201,13 @@ def _compute_basis(
             return matrix - matmul(matmul(matrix, known), transpose(known))
         return project_onto_complement(known, matrix)
 
-    def polish(basis: Array) -> Array:
+    def refine_basis(basis: Array) -> Array:
         return apply_power_step(matrix, basis, transposed)[0]
 
     is_small = matrix.size <= MAX_DEFLATION_ONLY_SIZE
     if is_small and rank == 1:
         basis = compute_top_eigenpairs(compute_scaled_gram(matrix))[1]
-        return polish(basis) if exact else basis
+        return refine_basis(basis) if exact else basis
     # Deflation and scaling take five passes, so the first round tries the plain Gram matrix.
     plain_gram, should_deflate = None, jnp.asarray(True)
     if not (is_small and exact):
@@ -218,11 +234,11 @@ def _compute_basis(
             values, vectors = compute_top_eigenpairs(gram)
             merged = _apply_if(should_deflate, merge, vectors)
         new_count = jnp.sum(values > min_ratio * values[0], dtype=jnp.int32)
-        # Polishing scales an error by the largest discarded value over the last one kept.
+        # Refinement scales an error by the largest discarded value over the last one kept.
         discarded = (jnp.sum(get_diagonal(gram)) - jnp.sum(values[:rank])) / (rows - rank)
-        should_polish = should_deflate | (_MIN_POLISHING_GAIN * discarded <= values[rank - 1])
+        should_refine = should_deflate | (_MIN_REFINEMENT_GAIN * discarded <= values[rank - 1])
         resolved_count = jnp.where(new_count > 0, resolved + new_count, rank)
-        return _Deflation(merged, resolved_count, jnp.asarray(True), should_polish)
+        return _Deflation(merged, resolved_count, jnp.asarray(True), should_refine)
 
     zeros = jnp.zeros((rows, width), matrix.dtype)
     state = _Deflation(zeros, jnp.zeros((), jnp.int32), should_deflate, jnp.asarray(False))
@@ -230,8 +246,8 @@ def _compute_basis(
     if not exact:
         return state.basis
     if is_small:
-        return polish(state.basis)
-    return _apply_if(state.should_polish, lambda basis, _: polish(basis), state.basis)
+        return refine_basis(state.basis)
+    return _apply_if(state.should_refine, lambda basis, _: refine_basis(basis), state.basis)
 
 
 def _apply_if(condition: Array, function: Callable[[Array, Array], Array], value: Array) -> Array:

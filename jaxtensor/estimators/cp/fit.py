@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxtensor.core.autodiff import solve_with_derivative
+from jaxtensor.core.autodiff import flag_ties, solve_with_derivative
 from jaxtensor.core.canonical import canonicalize_cp
 from jaxtensor.core.data.source import Source
 from jaxtensor.core.executables import jit
@@ -82,7 +82,8 @@ def fit_orthogonal_cp(
         return fit_from_vectors(source, vectors, options)
 
     if len(source.shape) > 2:
-        return solve_with_derivative(solve, (source,), start, is_truncated)
+        fit = solve_with_derivative(solve, (source,), start, is_truncated)
+        return flag_ties(fit, source, True, start is None, False) if is_truncated else fit
     # Least squares alone leaves the components of a matrix free to mix.
     fit = fit_hooi(source, start, (rank, rank), options.n_iter_max, options.tol, True)
     model = canonicalize_cp(CP(jnp.diagonal(fit.model.core), fit.model.factors))
@@ -159,4 +160,6 @@ def _fit_power(source: Source, start: list[Array] | None, rank: int, options: Al
         vectors = initialize_vectors(source, start, rank, is_approximate=not is_truncated)
         return fit_from_vectors(source, vectors, options)
 
-    return solve_with_derivative(solve, (source,), start, is_truncated)
+    fit = solve_with_derivative(solve, (source,), start, is_truncated)
+    sequential = options.sequential or rank > 1
+    return flag_ties(fit, source, sequential, start is None, False) if is_truncated else fit

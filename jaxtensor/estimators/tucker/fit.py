@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxtensor.core.autodiff import solve_with_derivative
+from jaxtensor.core.autodiff import flag_ties, solve_with_derivative
 from jaxtensor.core.canonical import canonicalize_tucker
 from jaxtensor.core.data.source import Reader, ReadLimits, Source
 from jaxtensor.core.executables import jit
@@ -83,6 +83,7 @@ def _fit_hosvd(source: Source, rank: tuple[int, ...], sequential: bool) -> Fit:
     projected, state = reader.project(state, factors, len(rank) - 1)
     info = Info(jnp.int32(Status.CONVERGED), jnp.int32(0), jnp.zeros((), source.dtype))
     fit = _build_fit(reader, state, projected, factors, info)
+    fit = flag_ties(fit, source, sequential, has_spectral_start=True, has_sweeps=False)
     return dataclasses.replace(fit, objective=Objective(least_squares=False))
 
 
@@ -175,7 +176,9 @@ def fit_hooi(
         )
         return _build_fit(reader, final.state, final.last_projection, final.factors, info)
 
-    return solve_with_derivative(solve, (source,), start, tol == 0 or n_iter_max == 0)
+    is_truncated = tol == 0 or n_iter_max == 0
+    fit = solve_with_derivative(solve, (source,), start, is_truncated)
+    return flag_ties(fit, source, sequential, not start, n_iter_max > 0) if is_truncated else fit
 
 
 def iterate_tucker(
