@@ -102,7 +102,7 @@ def _is_solve_failed(rule: Callable, values: tuple, data: Any, converged: Array)
 def flag_ties(
     fit: Fit, source: Any, sequential: bool, has_spectral_start: bool, has_sweeps: bool
 ) -> Fit:
-    """Count a tie as a failed solve, in a fit whose start and sweeps are differentiated as they ran.
+    """Count a tie as a failed solve, in a fit that is differentiated as it ran.
 
     `has_sweeps` says whether its factors are the leading subspaces of the projected tensor.
     """

@@ -123,7 +123,7 @@ def test_invalid_component_count_error_reports_limit(name):
         with pytest.raises(ValueError, match="must be an integer of at least 1"):
             FITS[name](tensor, rank)
     if name.startswith("fit_cp"):
-        with pytest.raises(ValueError, match="rank 127 (has 6604 parameters|exceeds 100)"):
+        with pytest.raises(ValueError, match=r"rank 127 (has 6604 parameters|exceeds 100)"):
             FITS[name](tensor, np.int8(127))
         return
     with pytest.raises(ValueError, match=f"rank 17 exceeds the .* (mode 2, 16|each mode, {SIZE})"):

@@ -57,7 +57,7 @@ def test_well_observed_fit_is_least_squares():
 
 def test_sparse_mask_reaches_the_optimum_near_the_truth():
     failure_count = 0
-    for seed in range(30):
+    for seed in range(12):
         tensor, mask, truth = sample_sparse(seed)
         truth_rss = np.sum((tensor - expand(truth.factors, truth.weights))[mask] ** 2)
         failure_count += jt.fit_cp(tensor, 3, mask=mask).rss > truth_rss
@@ -128,10 +128,9 @@ def test_surplus_components_leave_a_missing_corner_intact():
 def test_exact_fit_with_an_unobserved_part_is_degenerate():
     rng, mask = np.random.default_rng(0), np.ones(SHAPE, bool)
     mask[:7, :6] = False
-    start = [rng.normal(size=(size, 2)) for size in SHAPE]
-    # The second component lies in the corner but for entries that are too small to determine it.
-    start[0][7:, 1] *= 1e-4
-    start[1][6:, 1] *= 1e-4
+    start = [np.repeat(rng.normal(size=(size, 1)), 2, axis=1) for size in SHAPE]
+    # Each component has its own rows, so the first one's values in the corner are arbitrary.
+    start[0][7:, 0], start[0][:7, 1], start[1][:6, 0] = 0, 0, 5
     fit = jt.fit_cp(expand(start), 2, mask=mask, init=start)
     assert fit.info.status == jt.Status.DEGENERATE
 

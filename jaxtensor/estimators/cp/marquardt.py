@@ -1,6 +1,6 @@
 """Levenberg-Marquardt iteration for a CP model, with optional bounds at zero.
 
-From the first iteration that finds a slice poorly observed, the fit has the penalty of `core.ridge`.
+Once an iteration finds a slice poorly observed, the fit has the penalty of `core.ridge`.
 """
 
 import functools

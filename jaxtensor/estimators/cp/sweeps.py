@@ -18,8 +18,8 @@ from jaxtensor.estimators.masked.solvers import solve_slices
 _COORDINATE_CYCLES = 3
 # A further component joins once a sweep lowers the loss by less than this fraction.
 _STAGE_TOLERANCE = 0.1
-# The ridge is proportional to the noise variance. This floor makes it remove the unobserved parts of
-# surplus components from a fit to noise-free data too.
+# The ridge is proportional to the noise variance. This floor makes it remove the unobserved parts
+# of surplus components from a fit to noise-free data too.
 _MIN_RELATIVE_NOISE = 1e-3
 # After this many accepted steps in a row, later ones are assumed to be at most this much larger.
 _MIN_STEPS_FOR_RATE, _MAX_SPEEDUP = 5, 2

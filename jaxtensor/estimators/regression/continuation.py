@@ -103,7 +103,7 @@ def run_continuation(
 def _take_newton_step(
     problem: Problem, factors: list[Array], damping: Array
 ) -> tuple[list[Array], Array, Array]:
-    """Return the factors after a damped step, whether it is Newton's, and the loss's root before it.
+    """Return the factors after a damped step, whether it is Newton's, and the previous root loss.
 
     The coordinates are those of an orthonormal basis of the model's tangent space. Where the damped
     Hessian is not positive definite, the step is that of Gauss-Newton.
@@ -134,7 +134,7 @@ def _take_newton_step(
     descent -= ridge * jnp.pad(core.ravel(), (0, len(regressors) - core.size))
     precondition = _invert_normal_matrix(regressors, shift)
     gauss_newton = precondition(descent)
-    # The linear model's residuals lack the error that the last step left, which a small ridge magnifies.
+    # The current residuals have an error from the last step, which a small ridge would magnify.
     cross = cast(Samples, problem.design).compute_weighted_sum(
         residuals - combine_rows(gauss_newton, regressors)
     )

@@ -11,7 +11,7 @@ from jaxtensor.inference.common.cp_covariance import Covariance, apply_covarianc
 
 # One linear step is accurate while it moves each component by under this fraction of its weight.
 MAX_RIDGE_SHIFT = 0.5
-# The squared distance, in standard errors, at which that step may end from the least-squares optimum.
+# The squared distance, in standard errors, that may remain to the least-squares optimum.
 MAX_SQUARED_RIDGE_REMAINDER = 0.25
 
 
@@ -25,8 +25,8 @@ def remove_ridge(
 ) -> tuple[CP, Array, Array]:
     """Return the model and residual norm after one Gauss-Newton step, and its relative size.
 
-    At the penalised optimum, the gradient of the rss is minus that of the penalty, so the step needs
-    no data. A step above `MAX_RIDGE_SHIFT` is not taken.
+    At the penalised optimum, the gradient of the rss is minus that of the penalty, so the step
+    needs no data. A step above `MAX_RIDGE_SHIFT` is not taken.
     """
     (weights, factors), scale = model, compute_scale(residual_norm)
     ridge = compute_ridge(model, residual_norm, create_prior(model, Masked(observed, observed)))
