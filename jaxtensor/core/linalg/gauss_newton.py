@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxtensor.core.executables import jit
 from jaxtensor.core.kernels import compute_inner_products, contract_mode
 from jaxtensor.core.linalg.contract import build_pair_indices, multiply_column_pairs
 from jaxtensor.core.linalg.orthogonal import orthonormalize
@@ -41,6 +42,7 @@ def compute_gram_products(factors: Sequence[Array]) -> Array:
     return multiply_other_grams(jnp.stack([compute_inner_products(f, f) for f in factors]))
 
 
+@jit
 def multiply_other_grams(grams: Array) -> Array:
     """Return, at [j, l], the elementwise product of the `grams` of all modes but j and l.
 
@@ -64,6 +66,7 @@ def build_gauss_newton(factors: Sequence[Array], products: Array | None = None) 
     return _assemble_matrix(factors, products[modes][:, modes])
 
 
+@jit
 def build_masked_gauss_newton(observed: Array, factors: Sequence[Array]) -> Array:
     """Return the matrix for the entries at which `observed`, a float tensor, is 1 and not 0."""
     pairs, order = list(map(multiply_column_pairs, factors)), len(factors)

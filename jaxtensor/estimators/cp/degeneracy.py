@@ -1,6 +1,7 @@
 """The test for a CP fit whose components the data do not determine."""
 
 import dataclasses
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,12 @@ from jaxtensor.core.fit import Fit
 from jaxtensor.core.formats import count_parameters
 from jaxtensor.core.linalg.contract import multiply_grams
 from jaxtensor.core.status import Info, Status
-from jaxtensor.estimators.cp.systems import build_system, stack_complete_grams, stack_factors
+from jaxtensor.estimators.cp.systems import (
+    build_system,
+    solve_system,
+    stack_complete_grams,
+    stack_factors,
+)
 from jaxtensor.estimators.masked.solvers import has_unobserved_part
 
 # Two components nearly cancel if the cosine between their tensors is below this.
@@ -40,10 +46,10 @@ def flag_degenerate(source: Dense, fit: Fit, nonnegative: tuple[int, ...]) -> In
     if len(weights) > 1 and len(nonnegative) < len(factors):
         is_degenerate = _has_diverging_weights(source, fit)
     if source.observed is not None:
-        grams = [source.compute_regressor_gram(factors, mode) for mode in range(len(factors))]
+        grams = cast(Array, build_system(source, stack_factors(factors), False).slice_grams)
         loadings = jnp.concatenate(factors).T * weights[:, None]
         complete = stack_complete_grams(fit.model)
-        is_degenerate |= has_unobserved_part(jnp.dstack(grams), complete, loadings)
+        is_degenerate |= has_unobserved_part(grams, complete, loadings)
     status = jnp.where(is_degenerate, Status.DEGENERATE.value, fit.info.status)
     return dataclasses.replace(fit.info, status=status)
 
@@ -65,7 +71,7 @@ def _has_diverging_weights(source: Dense, fit: Fit) -> Array:
         selection = is_cancelling * lax.rsqrt(jnp.sum(is_cancelling, dtype=weights.dtype))
         damping = jnp.full_like(weights, _DAMPING_EPSILONS * jnp.finfo(weights.dtype).eps)
         gradient = vectors * selection
-        variance = jnp.sum(gradient * build_system(source, vectors, False).solve(gradient, damping))
+        variance = jnp.sum(gradient * solve_system(source, vectors, gradient, damping))
         df = jnp.maximum(count - count_parameters(fit.model), 1)
         z_score = jnp.sum(weights * selection) * jnp.sqrt(df / variance) / fit.residual_norm
         is_regular = variance * (count / size) <= get_max_condition_number(weights.dtype)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxtensor.core.data.masked import Masked
 from jaxtensor.core.data.source import Dense
+from jaxtensor.core.executables import jit
 from jaxtensor.core.fit import Fit
 from jaxtensor.core.formats import CP
 from jaxtensor.core.iterate import iterate
@@ -23,6 +24,7 @@ from jaxtensor.estimators.cp.systems import (
     build_system,
     contract_all_modes,
     flag_modes,
+    solve_system,
     stack_complete_grams,
     stack_factors,
     unstack_factors,
@@ -73,25 +75,18 @@ def run_marquardt(
     entry_count = fraction * float(source.tensor.size)
     prior = None if source.observed is None else create_prior(start, cast(Masked, source))
 
-    def build_model(weights: Array, vectors: Array) -> CP:
-        return CP(weights * scale, unstack_factors(vectors, source.shape))
-
-    def evaluate(weights: Array, columns: Array, fallback: Array) -> _Point:
-        vectors, norms = jax.vmap(normalize_columns)(columns)
-        weights = weights * jnp.prod(norms, axis=0)
-        vectors = jnp.where(norms[:, None] == 0, fallback, vectors)
-        norm = source.compute_residual_norm(None, build_model(weights, vectors))
-        return _Point(weights, vectors, jnp.square(norm / scale))
-
     def run_step(state: _State) -> tuple[_State, Array]:
         point, damping, growth, regularized = state
         # The linear model fails first for components that are weak beside the residual.
         reference = jnp.minimum(jnp.max(point.weights), jnp.sqrt(point.rss)) + limits.eps**2
         weights = jnp.maximum(point.weights, limits.eps * reference)
         dampings = fraction * damping * jnp.maximum(reference / weights, 1) ** (2 - 2 / order)
-        model = build_model(point.weights, point.vectors)
+        model = CP(point.weights * scale, unstack_factors(point.vectors, source.shape))
         descent = contract_all_modes(source, source.compute_residual(model), model.factors) / scale
-        system = build_system(source, point.vectors, bool(nonnegative))
+        solve = functools.partial(solve_system, source, point.vectors)
+        if prior is not None or nonnegative:
+            system = build_system(source, point.vectors, bool(nonnegative))
+            solve = system.solve
         ridge = None
         if prior is not None:
             regularized |= is_poorly_observed(system.slice_grams, stack_complete_grams(model))
@@ -104,21 +99,23 @@ def run_marquardt(
                 system, point.vectors, weights, descent, dampings, nonnegative
             )
         else:
-            step = system.solve(descent, dampings)
+            step = solve(descent, dampings)
             columns = point.vectors + step / weights
             predicted = jnp.sum(step * (descent + dampings * step))
-        trial = evaluate(point.weights, columns, point.vectors)
+        trial = _evaluate_point(source, scale, point.weights, columns, point.vectors)
         loss = trial.rss
         if prior is not None:
             predicted -= jnp.sum(ridge * jnp.square((columns - point.vectors) * weights))
             exponent = compute_penalty_change(point.weights, point.rss, trial.weights, loss, prior)
             loss *= jnp.exp(regularized * exponent)
-        gain, change = _assess_step(point, loss, jnp.abs(predicted), fraction, entry_count)
+        gain, change = _assess_step(
+            point.weights, point.rss, loss, jnp.abs(predicted), fraction, entry_count
+        )
         point = jax.tree.map(functools.partial(jnp.where, gain > 0), trial, point)
         return _State(point, *_update_damping(damping, growth, gain), regularized), change
 
     columns = stack_factors(start.factors)
-    first = evaluate(start.weights, columns, columns)
+    first = _evaluate_point(source, scale, start.weights, columns, columns)
     damping, growth = jnp.asarray(initial_damping, source.dtype), jnp.asarray(2, source.dtype)
     (point, _, _, regularized), info = iterate(
         run_step,
@@ -132,22 +129,41 @@ def run_marquardt(
     return Fit(model, jnp.sqrt(point.rss), info, regularized=regularized)
 
 
+@jit
+def _evaluate_point(
+    source: Dense, scale: Array, weights: Array, columns: Array, fallback: Array
+) -> _Point:
+    """Normalise the stacked `columns`. A column of zeros becomes that of `fallback`."""
+    vectors, norms = jax.vmap(normalize_columns)(columns)
+    weights = weights * jnp.prod(norms, axis=0)
+    vectors = jnp.where(norms[:, None] == 0, fallback, vectors)
+    model = CP(weights * scale, unstack_factors(vectors, source.shape))
+    return _Point(weights, vectors, jnp.square(source.compute_residual_norm(None, model) / scale))
+
+
+@jit
 def _assess_step(
-    point: _Point, new_rss: Array, predicted: Array, fraction: ArrayLike, entry_count: ArrayLike
+    weights: Array,
+    rss: Array,
+    new_rss: Array,
+    predicted: Array,
+    fraction: ArrayLike,
+    entry_count: ArrayLike,
 ) -> tuple[Array, Array]:
     """Return the actual over the predicted decrease of the rss, and the latter's relative size."""
     limits = jnp.finfo(new_rss.dtype)
     precision = _ROUNDING_EPSILONS * limits.eps
-    model_rounding = fraction * jnp.sum(jnp.square(precision * point.weights))
-    rss_rounding = precision * point.rss + jnp.sqrt(model_rounding * point.rss / entry_count)
+    model_rounding = fraction * jnp.sum(jnp.square(precision * weights))
+    rss_rounding = precision * rss + jnp.sqrt(model_rounding * rss / entry_count)
     # The gradient still resolves steps that the rss cannot. Those get a neutral gain.
-    is_unresolved = jnp.maximum(predicted, new_rss - point.rss) < rss_rounding
-    gain = jnp.where(is_unresolved, 0.5, (point.rss - new_rss) / predicted)
-    change = jnp.maximum(predicted - model_rounding, 0) / (point.rss + limits.tiny)
+    is_unresolved = jnp.maximum(predicted, new_rss - rss) < rss_rounding
+    gain = jnp.where(is_unresolved, 0.5, (rss - new_rss) / predicted)
+    change = jnp.maximum(predicted - model_rounding, 0) / (rss + limits.tiny)
     # A failed solve is retried with more damping. Only invalid data ends the loop with NaN.
-    return gain, jnp.where(jnp.isfinite(change), change, 1 + 0 * point.rss)
+    return gain, jnp.where(jnp.isfinite(change), change, 1 + 0 * rss)
 
 
+@jit
 def _update_damping(damping: Array, growth: Array, gain: Array) -> tuple[Array, Array]:
     """Apply Nielsen's rule."""
     damping *= jnp.where(gain > 0, jnp.maximum(1 / 3, 1 - (2 * gain - 1) ** 3), growth)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxtensor.core.canonical import canonicalize_cp
 from jaxtensor.core.data.source import NormalEquations, Reader, ReadLimits, Source
+from jaxtensor.core.executables import jit
 from jaxtensor.core.fit import Fit, Objective
 from jaxtensor.core.formats import CP
 from jaxtensor.core.iterate import flag_non_finite, iterate
@@ -44,6 +45,7 @@ class AlsOptions(NamedTuple):
     coupled: bool
 
 
+@jit
 def update_vectors(mttkrp: Array, old: Array, gram: Array | None) -> tuple[Array, Array, Array]:
     """Return one mode's next unit vectors, their weights, and the size of their change."""
     columns = mttkrp if gram is None or len(gram) == 1 else solve_gram(gram, mttkrp.T).T

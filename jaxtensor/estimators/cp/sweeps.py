@@ -13,7 +13,7 @@ from jaxtensor.core.formats import CP
 from jaxtensor.core.linalg.scaling import normalize_with_fallback
 from jaxtensor.core.ridge import compute_penalized_norm, compute_ridge, create_prior
 from jaxtensor.estimators.cp.solvers import sweep_cp, update_vectors
-from jaxtensor.estimators.masked.solvers import solve_slices
+from jaxtensor.estimators.masked.solvers import select_index, solve_slices
 
 _COORDINATE_CYCLES = 3
 # A further component joins once a sweep lowers the loss by less than this fraction.
@@ -136,8 +136,12 @@ def _descend_coordinates(grams: Array, right_sides: Array, loadings: Array) -> A
 
     def update_component(step: Array, loadings: Array) -> Array:
         k = lax.rem(step, jnp.asarray(len(loadings), step.dtype))
-        curvature, descent = grams[k, k], right_sides[k] - jnp.sum(grams[k] * loadings, axis=0)
-        row = loadings[k] + descent / jnp.where(curvature > 0, curvature, jnp.inf)
-        return lax.dynamic_update_index_in_dim(loadings, jnp.maximum(row, 0), k, 0)
+        gram_row = select_index(grams, k, 0)[0]
+        curvature = select_index(gram_row, k, 0)
+        descent = select_index(right_sides, k, 0) - jnp.sum(gram_row * loadings, 0, keepdims=True)
+        row = select_index(loadings, k, 0) + descent / jnp.where(curvature > 0, curvature, jnp.inf)
+        return lax.dynamic_update_slice_in_dim(
+            loadings, jnp.maximum(row, 0), k, 0, allow_negative_indices=False
+        )
 
     return lax.fori_loop(0, _COORDINATE_CYCLES * len(loadings), update_component, loadings)

@@ -16,6 +16,7 @@ from jax import Array
 from jax.scipy.linalg import cho_solve
 
 from jaxtensor.core.data.source import Dense
+from jaxtensor.core.executables import jit
 from jaxtensor.core.formats import CP
 from jaxtensor.core.implicit import LinearMap, run_conjugate_gradients
 from jaxtensor.core.kernels import compute_inner_products, matmul, thresholds
@@ -68,6 +69,7 @@ class System(NamedTuple):
         )[0]
 
 
+@jit
 def stack_factors(factors: Sequence[Array]) -> Array:
     """Pad the factors with rows of zeros to one length, and stack them."""
     length = max(map(len, factors))
@@ -84,6 +86,7 @@ def flag_modes(modes: Sequence[int], order: int) -> np.ndarray:
     return np.isin(np.arange(order), modes)[:, None, None]
 
 
+@jit
 def stack_complete_grams(model: CP) -> Array:
     """Return what `System.slice_grams` would be if no entry were missing."""
     modes = range(len(model.shape))
@@ -95,6 +98,12 @@ def contract_all_modes(source: Dense, tensor: Array, factors: list[Array]) -> Ar
     """Return the stacked MTTKRP of each mode, for a `tensor` with the layout of `source`."""
     reader = dataclasses.replace(source, tensor=tensor)
     return stack_factors([reader.compute_mttkrp(None, factors, k)[0] for k in range(tensor.ndim)])
+
+
+@jit
+def solve_system(source: Dense, vectors: Array, right: Array, damping: Array) -> Array:
+    """Return the damped solution without bounds. All callers with these shapes share one trace."""
+    return build_system(source, vectors, False).solve(right, damping)
 
 
 def build_system(source: Dense, vectors: Array, has_bounds: bool) -> System:

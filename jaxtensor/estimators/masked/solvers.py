@@ -220,11 +220,17 @@ def _eliminate_slices(system: Array) -> tuple[Array, Array]:
 
     def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         system, is_definite = state
-        row = (system[k] / system[k, k][None])[None]
-        reduced = jnp.where(rows == k, row, system - system[:, k, None] * row)
-        return reduced, is_definite & jnp.all(system[k, k] > 0)
+        row, column = select_index(system, k, 0), select_index(system, k, 1)
+        pivot = select_index(row, k, 1)
+        row /= pivot
+        return jnp.where(rows == k, row, system - column * row), is_definite & jnp.all(pivot > 0)
 
     return lax.fori_loop(0, len(system), eliminate, (system, jnp.ones((), bool)))
+
+
+def select_index(array: Array, index: Array, axis: int) -> Array:
+    """Return a slice of length 1, in one operation: `array[index]` also wraps negative indices."""
+    return lax.dynamic_index_in_dim(array, index, axis, allow_negative_indices=False)
 
 
 def _get_damping(dtype: Any) -> float:
