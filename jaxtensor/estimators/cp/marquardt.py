@@ -4,6 +4,7 @@ Once an iteration finds a slice poorly observed, the fit has the penalty of `cor
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import jax
@@ -83,13 +84,13 @@ def run_marquardt(
         dampings = fraction * damping * jnp.maximum(reference / weights, 1) ** (2 - 2 / order)
         model = CP(point.weights * scale, unstack_factors(point.vectors, source.shape))
         descent = contract_all_modes(source, source.compute_residual(model), model.factors) / scale
-        solve = functools.partial(solve_system, source, point.vectors)
+        solve: Callable = functools.partial(solve_system, source, point.vectors)
         if prior is not None or nonnegative:
             system = build_system(source, point.vectors, bool(nonnegative))
             solve = system.solve
-        ridge = None
-        if prior is not None:
-            regularized |= is_poorly_observed(system.slice_grams, stack_complete_grams(model))
+        if prior is not None and regularized is not None:
+            grams = cast(Array, system.slice_grams)
+            regularized |= is_poorly_observed(grams, stack_complete_grams(model))
             unscaled = model._replace(weights=point.weights)
             penalty = compute_ridge(unscaled, jnp.sqrt(point.rss), prior)
             ridge = regularized * penalty.compute_diagonal(point.weights)
@@ -104,7 +105,7 @@ def run_marquardt(
             predicted = jnp.sum(step * (descent + dampings * step))
         trial = _evaluate_point(source, scale, point.weights, columns, point.vectors)
         loss = trial.rss
-        if prior is not None:
+        if prior is not None and regularized is not None:
             predicted -= jnp.sum(ridge * jnp.square((columns - point.vectors) * weights))
             exponent = compute_penalty_change(point.weights, point.rss, trial.weights, loss, prior)
             loss *= jnp.exp(regularized * exponent)
@@ -112,7 +113,8 @@ def run_marquardt(
             point.weights, point.rss, loss, jnp.abs(predicted), fraction, entry_count
         )
         point = jax.tree.map(functools.partial(jnp.where, gain > 0), trial, point)
-        return _State(point, *_update_damping(damping, growth, gain), regularized), change
+        damping, growth = _update_damping(damping, growth, gain)
+        return _State(point, damping, growth, regularized), change
 
     columns = stack_factors(start.factors)
     first = _evaluate_point(source, scale, start.weights, columns, columns)

@@ -121,7 +121,8 @@ def _solve_rows(
     if mode in nonnegative:
         loadings = _descend_coordinates(grams, mttkrp.T, loadings)
     elif equations.gram.ndim == 2:
-        return *update_vectors(mttkrp, old, grams[:, :, 0])[:2], change, is_active
+        vectors, weights, _ = update_vectors(mttkrp, old, grams[:, :, 0])
+        return vectors, weights, change, is_active
     else:
         right_sides = mttkrp.T - jnp.sum(grams * loadings, axis=1)
         loadings += solve_slices(grams, right_sides, jnp.zeros_like(model.weights))

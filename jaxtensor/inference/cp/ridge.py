@@ -35,7 +35,7 @@ def remove_ridge(
     relative_steps = [step * (scale / jnp.where(weights == 0, 1, weights)) for step in steps]
     shift = jnp.max(jnp.linalg.norm(lax.stop_gradient(jnp.concatenate(relative_steps)), axis=0))
     is_taken = regularized & (shift <= MAX_RIDGE_SHIFT)
-    columns, growth = [], 1
+    columns, growth = [], jnp.ones_like(weights)
     for mode, (factor, step) in enumerate(zip(factors, relative_steps, strict=True)):
         step = jnp.where(is_taken, step, 0)
         along = jnp.sum(step * factor, axis=0)
