@@ -1,6 +1,7 @@
 """General and non-negative CP: optima against SciPy, solvers, derivatives and related figures."""
 
 import functools
+import re
 from unittest import mock
 
 import jax
@@ -12,11 +13,13 @@ from hypothesis import strategies as st
 from scipy.optimize import nnls
 
 import jaxtensor as jt
+from jaxtensor.core import executables
 from jaxtensor.core.data.compressed import Compressed
 from jaxtensor.core.data.masked import Masked
 from jaxtensor.core.data.source import Dense
 from jaxtensor.core.fit import Objective
 from jaxtensor.core.kernels import thresholds
+from jaxtensor.core.linalg.contract import compute_mttkrp, unfold
 from jaxtensor.estimators.cp import systems
 from jaxtensor.estimators.cp.general import refit_cp
 from tests.support import cp_reference, reference
@@ -282,3 +285,20 @@ def test_figures_match_tlviz():
     np.testing.assert_allclose(jt.core_consistency(model, TENSOR), expected, 1e-4)
     with pytest.raises(ValueError, match="tensor has shape"):
         jt.core_consistency(model, TENSOR[1:])
+
+
+def test_contractions_at_a_high_order_transpose_few_axes():
+    """XLA exhausts the memory while it compiles a transposition of 12 axes."""
+    tensor, factors = sample_problem((3,) * 8, 2, seed=0)
+    khatri_rao = np.stack([expand([f[:, [k]] for f in factors[1:]]).ravel() for k in range(2)], 1)
+
+    @executables.jit
+    def contract(tensor, factors):
+        return compute_mttkrp(tensor, factors, 0), unfold(tensor, 5)
+
+    mttkrp, unfolding = contract(tensor, factors)
+    np.testing.assert_allclose(mttkrp, tensor.reshape(3, -1) @ khatri_rao, rtol=1e-4)
+    np.testing.assert_allclose(unfolding, np.moveaxis(tensor, 5, 0).reshape(3, -1), rtol=1e-6)
+    text = str(jax.make_jaxpr(contract)(tensor, factors))
+    permutations = re.findall(r"permutation=\(([^)]*)\)", text)
+    assert max(len(axes.split(",")) for axes in permutations) <= 3
