@@ -21,7 +21,9 @@ def compress_tensor(tensor: Array, max_rank: int) -> Tucker:
         rank = min(max_rank, tensor.shape[mode], math.prod(tensor.shape) // tensor.shape[mode])
         matrix, transposed = unfold_or_transpose(tensor, mode)
         bases[mode] = compute_leading_subspace(matrix, rank, False, 0, transposed)
-        tensor = contract_mode(tensor, bases[mode], mode)
+        # At full rank the basis is the identity.
+        if rank < tensor.shape[mode]:
+            tensor = contract_mode(tensor, bases[mode], mode)
     return Tucker(tensor, [bases[mode] for mode in range(tensor.ndim)])
 
 
