@@ -102,7 +102,7 @@ FEATURES = {
         False,
     ),
     "entries": Feature(
-        lambda _, fit, tensor: jt.infer_tucker(fit, noise="iid").entries(),
+        lambda _, fit, tensor: jt.infer_tucker(fit, noise="iid", check_residual=False).entries(),
         workloads.tucker,
         (rivals.RECONSTRUCTION,),
         jt.hooi,

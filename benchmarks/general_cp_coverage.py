@@ -77,7 +77,9 @@ def replicate_iid(
     tensor = jt.random.observe(keys[1], truth)
     fit = jt.fit_cp(tensor, rank, mask=mask, nonnegative=case.nonnegative)
     inference = jt.infer_cp(fit, tensor, noise="iid")
-    plain = measure_coverage(jt.infer_cp(fit, noise="iid", method="asymptotic"), truth)
+    plain = measure_coverage(
+        jt.infer_cp(fit, noise="iid", check_residual=False, method="asymptotic"), truth
+    )
     contrast = jax.random.normal(keys[3], case.shape)
     forms = inference.linear_form(0, contrast.ravel()[: case.shape[0]])
     true_forms = contrast.ravel()[: case.shape[0]] @ jt.align(truth, fit).factors[0]

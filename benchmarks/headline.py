@@ -38,7 +38,9 @@ def replicate(key: Any, size: Size, regions: bool) -> dict[str, Any]:
     error = jt.subspace_distance(fit.model.factors[0], truth.factors[0])
     outputs = {"statistic": peers.statistic(error, truth.singular_values()[0], shape[0])}
     if regions:
-        outputs["covers"] = jt.infer_tucker(fit, noise="iid").subspaces().contains(truth)
+        outputs["covers"] = (
+            jt.infer_tucker(fit, noise="iid", check_residual=False).subspaces().contains(truth)
+        )
     return outputs
 
 

@@ -86,7 +86,9 @@ def tucker(key: jax.Array, shape: tuple, rank: tuple, level: float, steps: tuple
     if steps:
         diagonal = jnp.zeros(rank).at[jnp.diag_indices(rank[0], len(rank))]
         truth = truth._replace(core=diagonal.set(strength(shape, level) + jnp.array(steps)))
-    inference = jt.infer_tucker(jt.hooi(jt.random.observe(key, truth), rank), noise="iid")
+    inference = jt.infer_tucker(
+        jt.hooi(jt.random.observe(key, truth), rank), noise="iid", check_residual=False
+    )
     values = [
         inference.singular_values(j).contains(v) for j, v in enumerate(truth.singular_values())
     ]
@@ -103,7 +105,7 @@ def cp(key: jax.Array, shape: tuple, ratios: tuple, level: float, df: int | None
     tensor = jt.random.observe(key, truth, df=df)
     fit = jt.orthogonal_cp(tensor, len(ratios))
     fit = dataclasses.replace(fit, model=jt.align(fit, truth))
-    inference = jt.infer_cp(fit, tensor if df else None, noise="iid")
+    inference = jt.infer_cp(fit, tensor if df else None, noise="iid", check_residual=bool(df))
     vectors = [
         inference.vector(j, k).contains(f[:, k])
         for j, f in enumerate(truth.factors)
@@ -136,10 +138,12 @@ def bootstrap(key: jax.Array, shape: tuple, rank: tuple, level: float) -> dict:
     truth = jt.random.tucker(jax.random.key(0), shape, rank, strength(shape, level))
     noise_key, draw_key = jax.random.split(key)
     fit = jt.hooi(jt.random.observe(noise_key, truth), rank)
-    inference = jt.infer_tucker(fit, noise="iid", method="bootstrap", key=draw_key, n_draws=39)
+    inference = jt.infer_tucker(
+        fit, noise="iid", check_residual=False, method="bootstrap", key=draw_key, n_draws=39
+    )
     return {
         "claim": inference.checks.passed,
-        "calibrated": regions(jt.infer_tucker(fit, noise="iid"), truth),
+        "calibrated": regions(jt.infer_tucker(fit, noise="iid", check_residual=False), truth),
         "bootstrap": regions(inference, truth),
     }
 

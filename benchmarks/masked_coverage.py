@@ -78,7 +78,9 @@ def replicate(
     outputs = measure_coverage(inference, truth, mask, 1.0 - mask)
 
     unmasked = dataclasses.replace(fit, mask=None, regularized=None)
-    control = jt.infer_tucker(unmasked, noise="iid", sigma=inference.sigma / jnp.sqrt(share))
+    control = jt.infer_tucker(
+        unmasked, noise="iid", check_residual=False, sigma=inference.sigma / jnp.sqrt(share)
+    )
     control_outputs = measure_coverage(control, truth, mask, 1.0 - mask)
     outputs |= {f"control {name}": control_outputs[name] for name in ("regions", "unobserved")}
     checks = inference.checks

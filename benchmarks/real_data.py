@@ -108,7 +108,11 @@ def coverage(name: str) -> Iterator[dict[str, Any]]:
         outputs["joint"] = inference.subspaces().contains(target)
         outputs["signal"] = inference.subspace(1).contains(smooth(20, 2))
         if not missing:
-            outputs["iid"] = jt.infer_tucker(fit, noise="iid").subspace(1).contains(target[1])
+            outputs["iid"] = (
+                jt.infer_tucker(fit, noise="iid", check_residual=False)
+                .subspace(1)
+                .contains(target[1])
+            )
         return outputs
 
     run = jax.jit(lambda keys, *given: jax.lax.map(lambda key: replicate(key, *given), keys))

@@ -82,7 +82,7 @@ def replicate(
     }
     if noise == "iid":
         gaussian = jt.infer_regression(
-            dataclasses.replace(fit, standard_gaussian=True), noise="iid"
+            dataclasses.replace(fit, standard_gaussian=True), noise="iid", check_residual=False
         )
         outputs["claim alone"] = gaussian.checks.passed
         outputs["regions alone"] = covers(gaussian)

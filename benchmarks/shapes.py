@@ -28,7 +28,7 @@ def main() -> None:
         shape = (8 + index // 20, 7 + index % 20, *([6] if is_tensor else []))
         tensor = rng.normal(size=shape) + 10
         fit = jt.hooi(tensor, 1)
-        str(jt.infer_tucker(fit, tensor if is_tensor else None, noise="iid").summary())
+        str(jt.infer_tucker(fit, noise="iid", check_residual=is_tensor).summary())
         if index % 5 == 4:
             usage = process.memory_info().rss / 2**20, count_mappings()
             peaks = np.maximum(peaks, usage)

@@ -31,7 +31,7 @@ def jaxtensor_inference(tensor: Any) -> Any:
     """Fit and infer in jaxtensor."""
     import jaxtensor as jt
 
-    return jt.infer_spikes(jt.symmetric_cp(tensor, RANK))
+    return jt.infer_spikes(jt.symmetric_cp(tensor, RANK), check_residual=False)
 
 
 def tensorly_replicate(rng: np.random.Generator, size: int) -> np.ndarray:

@@ -70,6 +70,7 @@ def convert_to_dataset(fit: Fit) -> "xr.Dataset":
         "least_squares": int(fit.objective.least_squares),
         "orthogonal_start": int(fit.objective.orthogonal_start),
         "nonnegative": " ".join(map(str, fit.objective.nonnegative)),
+        "is_lazy": int(fit.is_lazy),
     }
     if isinstance(fit, RegressionFit):
         origin = fit.origin or Origin()
@@ -164,6 +165,7 @@ def convert_from_dataset(dataset: Any) -> Fit:
         "mask": reader.read_optional("mask", *modes),
         "regularized": reader.read_optional("regularized"),
         "data_norm": reader.read_optional("data_norm"),
+        "is_lazy": bool(dataset.attrs.get("is_lazy", dataset.attrs.get("standard_gaussian"))),
     }
     if kind != "regression":
         return Fit(**fields)

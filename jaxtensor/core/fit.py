@@ -1,12 +1,14 @@
 """The result types of the estimators: `Fit` and its `Objective`."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxtensor.core.data.source import Data
+from jaxtensor.core.data_reference import DataReference
 from jaxtensor.core.executables import jit
 from jaxtensor.core.formats import CP, Tucker
 from jaxtensor.core.kernels import matmul
@@ -17,6 +19,8 @@ from jaxtensor.core.status import Info
 
 if TYPE_CHECKING:
     import xarray as xr
+
+FitType = TypeVar("FitType", bound="Fit")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +46,10 @@ class Objective:
 class Fit:
     """An estimate with its diagnostics.
 
+    An estimator's result also refers to the caller's data, so that inference can test the residual.
+    That reference is outside the pytree: a fit that was saved, pickled, or passed into or out of a
+    JAX transformation has none.
+
     Attributes
     ----------
     model
@@ -60,6 +68,8 @@ class Fit:
         With a mask, whether a poorly observed slice activated the ridge. None for complete data.
     data_norm
         The norm of the observed data, or None where the model and `residual_norm` determine it.
+    is_lazy
+        Whether the data was drawn by `lazy_fit`, so that it has no residual to test.
     """
 
     model: Any
@@ -71,6 +81,9 @@ class Fit:
     coordinates: Any = static_field(default=None)
     regularized: Array | None = None
     data_norm: Array | None = None
+    is_lazy: bool = static_field(default=False)
+    # `attach_data` sets this on an instance. As a field it would be a leaf, or part of jit's key.
+    _data_reference: ClassVar[DataReference | None] = None
 
     @property
     def least_squares(self) -> bool:
@@ -120,13 +133,32 @@ class Fit:
 
     def drop_labels(self) -> Self:
         """Return the fit without its labels. `jax.jit` compiles again for each set of them."""
-        return dataclasses.replace(self, mode_names=None, coordinates=None)
+        unlabelled = dataclasses.replace(self, mode_names=None, coordinates=None)
+        vars(unlabelled)["_data_reference"] = self._data_reference
+        return unlabelled
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_data_reference"}
 
     def __iter__(self) -> NoReturn:
         raise TypeError("a Fit does not unpack. Its model does, as in core, factors = fit.model.")
 
     def __repr__(self) -> str:
         return f"Fit({self.model!r}, {self.info!r})"
+
+
+def attach_data(fit: FitType, labels: dict[str, Any], *arrays: Any) -> FitType:
+    """Return `fit` with `labels`, and a reference to the `arrays` that its estimator was given."""
+    if isinstance(arrays[0], Data):
+        return dataclasses.replace(fit, **labels, is_lazy=arrays[0].is_lazy)
+    fit = dataclasses.replace(fit, **labels)
+    vars(fit)["_data_reference"] = DataReference(*arrays)
+    return fit
+
+
+def get_referenced_data(fit: Fit | None) -> tuple[Any, ...] | None:
+    """Return the arrays of `attach_data`, or None if there are none or they have changed."""
+    return fit._data_reference.get_arrays() if fit and fit._data_reference else None
 
 
 @jit(static_argnames="least_squares")

@@ -1,6 +1,5 @@
 """Argument handling and result assembly that the estimators share."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -13,7 +12,7 @@ from jaxtensor.core.data.masked import build_masked_source
 from jaxtensor.core.data.packed_symmetric import NOT_SYMMETRIC_MESSAGE
 from jaxtensor.core.data.sharded import build_dense_source
 from jaxtensor.core.data.source import Dense, Source
-from jaxtensor.core.fit import Fit
+from jaxtensor.core.fit import Fit, attach_data
 from jaxtensor.core.normal import draw_normal
 from jaxtensor.core.status import Status
 from jaxtensor.core.validation.arrays import (
@@ -22,7 +21,7 @@ from jaxtensor.core.validation.arrays import (
     require_finite,
     require_unsharded,
 )
-from jaxtensor.core.validation.labels import align_model
+from jaxtensor.core.validation.labels import align_model, get_labels
 from jaxtensor.core.validation.masks import require_entries, split_mask
 from jaxtensor.core.validation.options import as_key, require_choice
 
@@ -85,11 +84,12 @@ def resolve_initial_factors(
     return [draw_normal(keys[j], (shape[j], rank[j]), dtype) for j in range(len(rank))]
 
 
-def finalize_fit(fit: Fit, data: Any, labels: dict[str, Any]) -> Fit:
-    """Attach the labels and, in an eager call, raise for a status that indicates invalid data.
+def finalize_fit(fit: Fit, data: Any, tensor: Any) -> Fit:
+    """Attach the caller's `tensor` and its labels. In an eager call, raise if `data` is invalid.
 
     NaN and inf always reach the core, so finite data needs no extra pass.
     """
+    labels = get_labels(tensor)
     status = None if is_traced(fit.info.status) else np.asarray(fit.info.status)
     if status == Status.TOO_FEW_ENTRIES and fit.mask is not None:
         rank = [factor.shape[1] for factor in fit.model.factors]
@@ -100,4 +100,4 @@ def finalize_fit(fit: Fit, data: Any, labels: dict[str, Any]) -> Fit:
         for array in jax.tree.leaves(data):
             require_finite(array, "tensor")
         raise ValueError(f"the norm of the tensor overflows {fit.residual_norm.dtype}; rescale it.")
-    return dataclasses.replace(fit, **labels)
+    return attach_data(fit, labels, tensor)

@@ -29,8 +29,8 @@ METHODS = {"plain": "interval (5.4)", "thresholded": "interval (5.5)", "calibrat
 
 def estimate_entries(fit: Fit, indices: Any) -> tuple[dict[str, Estimate], Array]:
     """Return each method's estimates at unit noise, and whether the calibrated one is a claim."""
-    inference = infer_cp(fit, noise="iid")
-    published = infer_cp(fit, noise="iid", method="asymptotic", sigma=1.0)
+    inference = infer_cp(fit, noise="iid", check_residual=False)
+    published = infer_cp(fit, noise="iid", method="asymptotic", check_residual=False, sigma=1.0)
     entries = {
         "plain": published.entries(indices, thresholded=False),
         "thresholded": published.entries(indices),

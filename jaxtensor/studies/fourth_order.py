@@ -28,6 +28,6 @@ def replicate(key: Array, size: int, exponent: float, lazy: bool = False) -> dic
     known: dict[str, Any] = {"true": {"sigma": 1.0, "weights": truth.weights}, "plug_in": {}}
     outputs: dict[str, Array] = {}
     for name, options in known.items():
-        region = infer_cp(fit, noise="iid", method="asymptotic", **options).vector(0)
-        outputs |= normal_limit.evaluate_region(name, region, truth.factors[0])
+        inference = infer_cp(fit, noise="iid", method="asymptotic", check_residual=False, **options)
+        outputs |= normal_limit.evaluate_region(name, inference.vector(0), truth.factors[0])
     return outputs

@@ -67,8 +67,8 @@ def replicate(key: Array, size: int, congruence: float, margin: float) -> dict[s
     truth = scale_to_margin(truth, margin)
     tensor = random.observe(noise_key, truth)
     fit = fit_cp(tensor, truth.rank)
-    inference = infer_cp(fit, tensor, noise="iid")
-    plain = infer_cp(fit, noise="iid", method="asymptotic")
+    inference = infer_cp(fit, tensor, noise="iid", check_residual=False)
+    plain = infer_cp(fit, noise="iid", method="asymptotic", check_residual=False)
     return measure_coverage(inference, truth) | {
         "plain_regions": measure_coverage(plain, truth)["regions"],
         "claim": inference.checks.passed,

@@ -43,20 +43,20 @@ _NAMES = [name for group in STATISTICS.values() for name in group]
 def replicate(key: Array, size: int, lazy: bool) -> dict[str, Array]:
     """Return each statistic's upper-tail probability, which is uniform in the limit."""
     truth_key, tucker_key, rank_one_key = jax.random.split(key, 3)
-    published: dict[str, Any] = {"noise": "iid", "method": "asymptotic"}
+    published: dict[str, Any] = {"noise": "iid", "method": "asymptotic", "check_residual": False}
     tucker = random.tucker(truth_key, (size,) * 3, RANK, size**EXPONENT)
     tucker_fit = sampling.fit_noisy_data(tucker_key, tucker, hooi, lazy)
     subspaces = [
         infer_tucker(tucker_fit, sigma=1.0, singular_values=tucker.singular_values(), **published),
         infer_tucker(tucker_fit, **published),
-        infer_tucker(tucker_fit, noise="iid"),
+        infer_tucker(tucker_fit, noise="iid", check_residual=False),
     ]
     truth = build_constant_model(size, EXPONENT)
     fit = sampling.fit_noisy_data(rank_one_key, truth, power_iteration, lazy)
     true, plug_in, calibrated = (
         infer_cp(fit, sigma=1.0, weights=truth.weights, **published),
         infer_cp(fit, **published),
-        infer_cp(fit, noise="iid"),
+        infer_cp(fit, noise="iid", check_residual=False),
     )
     # A direction at 45 degrees to the true vector, which takes the fit's sign.
     half = (jnp.arange(size) < size // 2) * (size // 2) ** -0.5

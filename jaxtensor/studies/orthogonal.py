@@ -37,11 +37,11 @@ def replicate(key: Array, size: int, exponent: float, lazy: bool = False) -> dic
         fit = orthogonal_cp(tensor, truth.rank)
         refined = power_iteration(tensor, truth.rank, init=fit, tol=0, update="parallel")
     truth = align(truth, fit)
-    published: dict[str, Any] = {"noise": "iid", "method": "asymptotic"}
+    published: dict[str, Any] = {"noise": "iid", "method": "asymptotic", "check_residual": False}
     inferences = {
         "true": infer_cp(refined, sigma=1.0, weights=truth.weights, **published),
         "plug_in": infer_cp(refined, **published),
-        "calibrated": infer_cp(fit, noise="iid"),
+        "calibrated": infer_cp(fit, noise="iid", check_residual=False),
     }
     outputs = {"claim": inferences["calibrated"].checks.passed, "failed": ~fit.info.converged}
     for name, inference in inferences.items():

@@ -45,8 +45,8 @@ def replicate(key: Array, size: int, correlation: float, level: float) -> dict[s
     truth = random.tucker(truth_key, (size,) * 3, RANK, level * 3 * math.sqrt(size / (n - count)))
     X, y = random.regression(data_key, truth, n + N_NEW, correlation=correlation)
     fit = tucker_regression(X[:n], y[:n], RANK)
-    published = infer_regression(fit, noise="iid", method="asymptotic")
-    inference = infer_regression(fit, X[:n], y[:n], noise="iid")
+    published = infer_regression(fit, noise="iid", method="asymptotic", check_residual=False)
+    inference = infer_regression(fit, X[:n], y[:n], noise="iid", check_residual=False)
     aligned = align(truth, inference.model)
     return {
         "claim": inference.checks.passed,

@@ -31,7 +31,7 @@ def replicate(
     """Return whether a fit started at the truth stays informative about both spikes."""
     truth, tensor = sampling.draw_spikes(key, size, [ratio * weight, weight], correlation)
     fit = symmetric_cp(tensor, 2, init=truth, n_iter_max=100)
-    return {"claim": infer_spikes(fit).checks.passed}
+    return {"claim": infer_spikes(fit, check_residual=False).checks.passed}
 
 
 def design(size: int) -> list[dict[str, Any]]:

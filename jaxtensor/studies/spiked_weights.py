@@ -32,7 +32,7 @@ def replicate(key: Array, lazy: bool = False, **setting: Any) -> dict[str, Array
     else:
         truth, tensor = sampling.draw_spikes(key, **setting)
         fit = symmetric_cp(tensor, truth.rank)
-    inference = infer_spikes(fit)
+    inference = infer_spikes(fit, check_residual=False)
 
     # Give the truth the fit's order and signs.
     alignments = matmul(truth.factors[0].T, fit.model.factors[0])

@@ -32,9 +32,9 @@ def replicate(key: Array, size: int, exponent: float, lazy: bool = False) -> dic
     fit = sampling.fit_noisy_data(noise_key, truth, hooi, lazy)
     known: dict[str, Any] = {"sigma": 1.0, "singular_values": truth.singular_values()}
     inferences = {
-        "true": infer_tucker(fit, noise="iid", method="asymptotic", **known),
-        "plug_in": infer_tucker(fit, noise="iid", method="asymptotic"),
-        "calibrated": infer_tucker(fit, noise="iid"),
+        "true": infer_tucker(fit, noise="iid", method="asymptotic", check_residual=False, **known),
+        "plug_in": infer_tucker(fit, noise="iid", method="asymptotic", check_residual=False),
+        "calibrated": infer_tucker(fit, noise="iid", check_residual=False),
     }
     outputs = {"claim": inferences["calibrated"].checks.passed, "failed": ~fit.info.converged}
     for name, inference in inferences.items():

@@ -170,7 +170,7 @@ def test_a_weak_spike_survives_a_dominant_one_in_float32(kind):
     if kind == "condition":
         tensor = reference.spiked(30, [5e4, 5], 0.3)[0]
     with jax.enable_x64(True):
-        expected = jax.device_get(jt.infer_spikes(jt.symmetric_cp(tensor, 2)))
+        expected = jax.device_get(jt.infer_spikes(jt.symmetric_cp(tensor, 2), check_residual=False))
     inference = jt.infer_spikes(jt.symmetric_cp(tensor, 2), tensor)
     assert abs(expected.weights.value[1] - 5) < 4 * expected.weights.standard_error[1] < 1
     np.testing.assert_allclose(inference.weights.value, expected.weights.value, rtol=3e-3)

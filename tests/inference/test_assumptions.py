@@ -76,12 +76,6 @@ def test_underestimated_sigma_fails_checks_but_asymptotic_radius_is_finite():
     assert np.isfinite(published.subspace(0).radius())
 
 
-def test_summary_lists_residual_tests_as_not_run_without_data():
-    tensor = sample_tensor()
-    assert "Not run: " in str(jt.infer_tucker(jt.hooi(tensor, 2), noise="iid").summary())
-    assert "Not run: " not in str(run_inference(tensor, "tucker").summary())
-
-
 @pytest.mark.integration
 def test_omitted_spike_and_unequal_variances_fail_checks():
     scales = np.where(np.arange(SPIKE_SIZE) < 3, 2.0, 1.0)

@@ -103,24 +103,26 @@ def assert_matches_differences(function, data, direction):
 
 def infer_tucker_from_fit(weights, residual_norm):
     fit = jt.Fit(jt.Tucker(jnp.diag(weights), FACTORS[:2]), residual_norm, CONVERGED)
-    return get_tucker_errors(jt.infer_tucker(fit, noise="iid"))
+    return get_tucker_errors(jt.infer_tucker(fit, noise="iid", check_residual=False))
 
 
 def infer_cp_from_fit(weights, residual_norm):
     fit = jt.Fit(jt.CP(weights, FACTORS), residual_norm, CONVERGED)
-    return get_cp_errors(jt.infer_cp(fit, noise="iid"))
+    return get_cp_errors(jt.infer_cp(fit, noise="iid", check_residual=False))
 
 
 def infer_regression_from_fit(weights, residual_norm):
     known = {"intercept": 0.0, "has_intercept": False, "n_samples": 99, "standard_gaussian": True}
     model = jt.Tucker(jnp.diag(weights), FACTORS[:2])
     fit = RegressionFit(model, residual_norm, CONVERGED, **known)
-    return get_regression_errors(jt.infer_regression(fit, noise="iid"))
+    return get_regression_errors(jt.infer_regression(fit, noise="iid", check_residual=False))
 
 
 def infer_spike_from_fit(weights, residual_norm):
     model = jt.CP(weights[:1], [FACTORS[0][:, :1]] * 3)
-    return get_spike_estimates(jt.infer_spikes(jt.Fit(model, residual_norm, CONVERGED)))[:4]
+    return get_spike_estimates(
+        jt.infer_spikes(jt.Fit(model, residual_norm, CONVERGED), check_residual=False)
+    )[:4]
 
 
 @pytest.mark.integration

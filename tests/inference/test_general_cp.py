@@ -46,7 +46,7 @@ def build_fit(weights, factors, mask=None, sigma=1.0, nonnegative=(), dtype=np.f
 
 
 def infer_without_data(weights, factors, **options):
-    return jt.infer_cp(build_fit(weights, factors, **options), noise="iid")
+    return jt.infer_cp(build_fit(weights, factors, **options), noise="iid", check_residual=False)
 
 
 def test_correlated_components_match_known_values():
@@ -112,7 +112,10 @@ def test_well_determined_cancelling_components_keep_their_claims():
 def test_unconverged_fit_makes_no_claim():
     fit = build_fit([60, 40], draw_factors(SHAPE, 2, 0.7))
     stopped = dataclasses.replace(fit, info=dataclasses.replace(fit.info, status=np.int32(1)))
-    assert "not converged" in jt.infer_cp(stopped, noise="iid").checks.reasons()[0]
+    assert (
+        "not converged"
+        in jt.infer_cp(stopped, noise="iid", check_residual=False).checks.reasons()[0]
+    )
 
 
 def test_nonnegative_estimate_clips_only_finite_intervals():
@@ -127,7 +130,7 @@ def assert_matches_reference(shape, weights, mask, method):
     factors = draw_factors(shape, rank, 0.4)
     fit = build_fit(weights, factors, mask, dtype=np.float64)
     # A known sigma leaves the standard errors free of any allowance for its estimation.
-    inference = jt.infer_cp(fit, noise="iid", method=method, sigma=1.0)
+    inference = jt.infer_cp(fit, noise="iid", check_residual=False, method=method, sigma=1.0)
     assert inference.checks.passed
     if mask is not None:
         df = int(mask.sum()) - rank * (sum(shape) - len(shape) + 1)
@@ -207,7 +210,9 @@ def test_gradient_with_respect_to_fit_matches_finite_differences(float64):
     def compute_error(step):
         moved = [f + step * d for f, d in zip(factors, direction, strict=True)]
         model = jt.CP(fit.model.weights + step, [f / (f**2).sum(0) ** 0.5 for f in moved])
-        inference = jt.infer_cp(dataclasses.replace(fit, model=model), noise="iid")
+        inference = jt.infer_cp(
+            dataclasses.replace(fit, model=model), noise="iid", check_residual=False
+        )
         return inference.weights.standard_error[1] + inference.vector(0).expected_distance
 
     evaluate = jax.jit(jax.value_and_grad(compute_error))

@@ -1,5 +1,6 @@
 """Intervals for entries, functionals, loadings and weights, and regions under unequal noise."""
 
+import dataclasses
 import math
 
 import jax
@@ -20,7 +21,7 @@ RANK_ONE = reference.sample_orthogonal_cp((12, 10, 11), [25], sigma=1)[0]
 
 def test_high_signal_variances_match_tangent_space_projection(float64):
     fit = jt.hooi(TENSOR, RANK)
-    inference = jt.infer_tucker(fit, noise="iid", sigma=2.0)
+    inference = jt.infer_tucker(fit, noise="iid", check_residual=False, sigma=2.0)
     basis = reference.compute_tangent_basis(*jax.tree.map(np.asarray, fit.model))
     leverages = np.sum(basis**2, axis=1).reshape(SHAPE)
     for mode, sums in enumerate(jax.jit(variances.sum_leverages)(fit.model)):
@@ -142,8 +143,8 @@ def test_rank_one_entry_intervals_reach_nominal_coverage_unlike_asymptotic():
 
     def replicate(key):
         fit = jt.power_iteration(jt.random.observe(key, truth))
-        inference = jt.infer_cp(fit, noise="iid")
-        published = jt.infer_cp(fit, noise="iid", method="asymptotic")
+        inference = jt.infer_cp(fit, noise="iid", check_residual=False)
+        published = jt.infer_cp(fit, noise="iid", check_residual=False, method="asymptotic")
         return {
             "claim": inference.checks.passed,
             "entries": inference.entries().contains(truth.to_tensor()),
@@ -161,7 +162,10 @@ def test_orthogonal_cp_intervals_have_nominal_coverage():
 
     def replicate(key):
         fit = jt.orthogonal_cp(jt.random.observe(key, truth, 2.0), 2)
-        inference, aligned = jt.infer_cp(fit, noise="iid"), jt.align(truth, fit)
+        inference, aligned = (
+            jt.infer_cp(fit, noise="iid", check_residual=False),
+            jt.align(truth, fit),
+        )
         factor, tensor = aligned.factors[0], truth.to_tensor()
         return {
             "claim": inference.checks.passed,
@@ -212,7 +216,7 @@ def test_whitening_restores_coverage_under_unequal_variances():
 def test_outlier_and_non_orthogonal_components_fail_checks():
     noise = np.array(jt.random.observe(jax.random.key(0), np.zeros(RANK_ONE.shape), df=4))
     noise[3, 4, 5] = 16
-    assert jt.infer_cp(jt.power_iteration(noise), noise="iid").checks.passed
+    assert jt.infer_cp(jt.power_iteration(noise), noise="iid", check_residual=False).checks.passed
     assert jt.infer_cp(jt.power_iteration(noise), noise, noise="iid").checks.weak_signal
 
     oblique = jt.random.spikes(jax.random.key(0), 12, [300, 200], 0.5)
@@ -224,9 +228,9 @@ def test_outlier_and_non_orthogonal_components_fail_checks():
 @pytest.mark.extended
 def test_bootstrap_radius_matches_formula_and_is_infinite_beyond_resolution():
     fit = jt.hooi(4 * RANK_ONE + 3 * np.asarray(jt.hooi(RANK_ONE, 1).model.to_tensor()), 1)
-    formula = jt.infer_tucker(fit, noise="iid").subspace(0)
+    formula = jt.infer_tucker(fit, noise="iid", check_residual=False).subspace(0)
     options = {"method": "bootstrap", "key": jax.random.key(0), "n_draws": 999}
-    region = jt.infer_tucker(fit, noise="iid", **options).subspace(0)
+    region = jt.infer_tucker(fit, noise="iid", check_residual=False, **options).subspace(0)
     levels = np.array([0.5, 0.8, 0.95])
     np.testing.assert_allclose(region.radius(levels), formula.radius(levels), rtol=0.08)
     assert region.radius(0.9999) == np.inf
@@ -261,7 +265,7 @@ def run_cp_inference(**options):
             lambda: run_tucker_inference().loadings(0).contains(np.ones(12)),
             r"expected one number or \(12, 1\)",
         ),
-        (lambda: run_tucker_inference(noise="heteroskedastic"), "pass the tensor"),
+        (lambda: run_tucker_inference(noise="heteroskedastic", sigma=1), "leave out sigma"),
         (lambda: run_tucker_inference(method="bootstrap"), "needs a key"),
         (
             lambda: jt.infer_tucker(
@@ -273,7 +277,12 @@ def run_cp_inference(**options):
         (lambda: run_cp_inference(noise="heteroskedastic"), "use infer_tucker"),
         (lambda: run_cp_inference(weights=[25.0]), "method='asymptotic'"),
         (lambda: run_cp_inference(kurtosis=0.0), "at least 1"),
-        (lambda: run_cp_inference(kurtosis="estimate"), "needs the tensor"),
+        (
+            lambda: jt.infer_cp(
+                dataclasses.replace(jt.power_iteration(RANK_ONE)), noise="iid", kurtosis="estimate"
+            ),
+            "needs the tensor",
+        ),
         (lambda: run_cp_inference().vector(0, 1), "component 1 does not exist"),
         (lambda: jt.infer_cp(jt.hooi(RANK_ONE, 1), noise="iid"), "not a Tucker model"),
         (lambda: jt.random.observe(jax.random.key(0), RANK_ONE, np.ones(11)), "such as"),
@@ -295,4 +304,6 @@ def test_explained_fraction_accounts_for_correlated_components():
     tensor = np.float32(np.einsum("ir,jr,kr->ijk", *factors) + rng.normal(size=shape))
     fit = jt.orthogonal_cp(tensor, 2)
     expected = 1 - fit.rss / np.sum(tensor**2)
-    np.testing.assert_allclose(jt.infer_cp(fit, noise="iid").explained, expected, atol=1e-4)
+    np.testing.assert_allclose(
+        jt.infer_cp(fit, noise="iid", check_residual=False).explained, expected, atol=1e-4
+    )

@@ -69,7 +69,8 @@ def infer_with_data(model, tensor, mask):
 def infer_from_fit(model, tensor, mask):
     """Without the tensor, the tests of the residual are not compiled."""
     residual_norm = np.linalg.norm((tensor - reference.expand(*model))[mask])
-    return jt.infer_tucker(jt.Fit(model, residual_norm, CONVERGED, mask=mask), noise="iid")
+    fit = jt.Fit(model, residual_norm, CONVERGED, mask=mask)
+    return jt.infer_tucker(fit, noise="iid", check_residual=False)
 
 
 def assert_matches_delta_method(model, tensor, mask, infer=infer_from_fit):
@@ -290,7 +291,7 @@ def test_ridge_bias_gives_no_claim():
         assert fit.regularized
         checks = jt.infer_tucker(fit, tensor, noise="iid").checks
         bare = jt.infer_tucker(fit.model, tensor, noise="iid", mask=mask).checks
-        without_data = jt.infer_tucker(fit, noise="iid").checks
+        without_data = jt.infer_tucker(fit, noise="iid", check_residual=False).checks
         for other in bare, without_data:
             np.testing.assert_allclose(other.ridge_bias, checks.ridge_bias, rtol=0.01)
         assert checks.converged
@@ -313,7 +314,7 @@ def test_coverage_with_missing_block():
 
     def run_replicate(tensor):
         fit = jt.hooi(tensor, 1, mask=mask, init=truth)
-        inference = jt.infer_tucker(fit, noise="iid")
+        inference = jt.infer_tucker(fit, noise="iid", check_residual=False)
         entries, region = inference.entries(), inference.subspace(1)
         error = inference.sigma * math.sqrt((sum(shape) - 2) / mask.sum())
         control = dataclasses.replace(entries, standard_error=jnp.full(shape, error), skew=None)

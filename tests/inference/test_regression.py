@@ -95,7 +95,9 @@ def test_asymptotic_regions_match_published_formula():
         ({"sigma": 2.0, "singular_values": true_values}, true_values, 2.0),
         ({"sigma": "split", "X": WHITE, "y": NOISY}, fit.model.singular_values(), split),
     ]:
-        inference = jt.infer_regression(fit, noise="iid", method="asymptotic", **options)
+        inference = jt.infer_regression(
+            fit, noise="iid", check_residual=False, method="asymptotic", **options
+        )
         for mode, size in enumerate(SHAPE):
             expected = regression_reference.compute_published_radius(values[mode], size, N, sigma)
             np.testing.assert_allclose(inference.subspace(mode).radius(), expected, rtol=2e-3)
@@ -104,7 +106,10 @@ def test_asymptotic_regions_match_published_formula():
 def test_standard_gaussian_design_needs_no_data():
     y = 0.02 * regression_reference.compute_inner_products(WHITE, TRUTH) + NOISE
     fit = dataclasses.replace(jt.tucker_regression(WHITE, y, RANK), standard_gaussian=True)
-    without_data, measured = jt.infer_regression(fit, noise="iid"), run_inference(WHITE, y)
+    without_data, measured = (
+        jt.infer_regression(fit, noise="iid", check_residual=False),
+        run_inference(WHITE, y),
+    )
     np.testing.assert_allclose(
         without_data.subspaces().radius(), measured.subspaces().radius(), rtol=0.15
     )
@@ -230,7 +235,7 @@ def test_any_dimension_and_order_is_supported(shape, rank):
         ({"noise": None}, TypeError, "needs a noise model"),
         ({"noise": "clustered"}, ValueError, "'iid' or 'heteroskedastic'"),
         ({"noise": "heteroskedastic", "method": "asymptotic"}, ValueError, "only for noise='iid'"),
-        ({"X": None, "y": None}, TypeError, "calibrated method.*needs the data"),
+        ({"check_residual": None}, TypeError, "check_residual must be True or False"),
         ({"fit": jt.Tucker(np.ones(RANK), FACTORS), "X": None, "y": None}, TypeError, "bare model"),
         ({"y": None}, TypeError, "both X and y"),
         ({"X": X[:, 1:]}, ValueError, r"shape \(6, 5, 6\)"),

@@ -33,7 +33,7 @@ def test_estimates_match_theory_rescaled_to_data():
     errors = np.sqrt(np.diag(expected.covariance) / 30)
     rescaled = jt.CP(fit.model.weights / 8, [2 * vectors] * 3)
     for arguments in (fit,), (fit, TENSOR), (rescaled, TENSOR):
-        inference = jt.infer_spikes(*arguments)
+        inference = jt.infer_spikes(*arguments, check_residual=len(arguments) > 1)
         np.testing.assert_allclose(inference.sigma, sigma, rtol=1e-5)
         np.testing.assert_allclose(
             jax.tree.leaves(inference.weights),
@@ -64,7 +64,9 @@ def test_unconverged_fit_fails_checks():
 @pytest.mark.extended
 def test_pure_noise_fails_checks_even_when_equations_are_solvable():
     def replicate(key):
-        checks = jt.infer_spikes(jt.symmetric_cp(draw_spikes(key, 30, [0], 0)[1], 1)).checks
+        checks = jt.infer_spikes(
+            jt.symmetric_cp(draw_spikes(key, 30, [0], 0)[1], 1), check_residual=False
+        ).checks
         return {"claim": checks.passed, "solvable": checks.solvable}
 
     result = jt.simulate(replicate, n_replicates=1000, seed=0)

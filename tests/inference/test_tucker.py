@@ -36,8 +36,10 @@ def test_variances_radii_and_margin_match_tabulated_values(
         exact = jt.hooi(reference.expand(core, factors), core.shape)
         unit_noise = np.sqrt(calibration.count_residual_df(shape, core.shape))
         fit = jt.Fit(exact.model, jax.numpy.asarray(unit_noise), exact.info)
-        calibrated = jt.infer_tucker(fit, noise="iid")
-        asymptotic = jt.infer_tucker(fit, noise="iid", method="asymptotic", sigma=1)
+        calibrated = jt.infer_tucker(fit, noise="iid", check_residual=False)
+        asymptotic = jt.infer_tucker(
+            fit, noise="iid", check_residual=False, method="asymptotic", sigma=1
+        )
         variances = [np.sum(root**2, axis=0) for root in calibrated.errors.roots]
         np.testing.assert_allclose(variances, rows, atol=5e-7)
         np.testing.assert_allclose([r.radius() for r in calibrated.regions], radii, atol=5e-6)
@@ -56,7 +58,7 @@ def test_calibrated_regions_match_the_reference(shape, rank, float64):
     sigma = np.sqrt(float(fit.rss) / df)
     _, radii, margin = reference.compute_calibration(np.asarray(fit.model.core) / sigma, shape, 0.9)
     for arguments in (fit,), (fit, tensor), (fit.model, tensor):
-        inference = jt.infer_tucker(*arguments, noise="iid")
+        inference = jt.infer_tucker(*arguments, noise="iid", check_residual=len(arguments) > 1)
         np.testing.assert_allclose(inference.sigma, sigma, rtol=1e-12)
         np.testing.assert_allclose(inference.checks.margin, margin, rtol=1e-10)
         np.testing.assert_allclose([r.radius(0.9) for r in inference.regions], radii, rtol=1e-9)
@@ -134,7 +136,7 @@ def test_tensorly_fit_gives_identical_regions():
     ids=["iteration limit", "loose tolerance", "hosvd", "bare hosvd", "another tensor"],
 )
 def test_unconverged_fit_fails_checks(arguments):
-    inference = jt.infer_tucker(*arguments(), noise="iid")
+    inference = jt.infer_tucker(*arguments(), noise="iid", check_residual=False)
     assert inference.subspace(0).radius() == np.inf
     assert "has not converged" in inference.checks.reasons()[-1]
 

@@ -17,8 +17,8 @@ def replicate(key, shape, rank, level):
     truth_key, noise_key = jax.random.split(key)
     truth = jt.random.tucker(truth_key, shape, rank, 2.5 * level * sum(map(math.sqrt, shape)))
     fit = jt.hooi(jt.random.observe(noise_key, truth, sigma=2.5), rank, n_iter_max=60)
-    inference = jt.infer_tucker(fit, noise="iid")
-    published = jt.infer_tucker(fit, noise="iid", method="asymptotic")
+    inference = jt.infer_tucker(fit, noise="iid", check_residual=False)
+    published = jt.infer_tucker(fit, noise="iid", check_residual=False, method="asymptotic")
     mean = (shape[0] - rank[0]) * jnp.sum(inference.errors.roots[0] ** 2)
     unwidened = dataclasses.replace(inference.subspace(0), expected_distance=mean)
 

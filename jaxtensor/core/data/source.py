@@ -61,6 +61,7 @@ class Data(abc.ABC):
     """Data that an estimator accepts instead of an array. Subclasses are pytrees."""
 
     is_differentiable: ClassVar[bool] = False
+    is_lazy: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod

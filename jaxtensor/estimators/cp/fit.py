@@ -12,7 +12,6 @@ from jaxtensor.core.data.source import Source
 from jaxtensor.core.executables import jit
 from jaxtensor.core.fit import Fit
 from jaxtensor.core.formats import CP
-from jaxtensor.core.validation.labels import get_labels
 from jaxtensor.core.validation.options import as_integer, as_tolerance
 from jaxtensor.estimators.cp.initialization import as_components, initialize_vectors
 from jaxtensor.estimators.cp.solvers import AlsOptions, fit_from_vectors
@@ -67,7 +66,7 @@ def orthogonal_cp(
     source = as_source(tensor, mask)
     rank, start = as_components(source, rank, align_start(init, tensor), key)
     options = AlsOptions(as_integer(n_iter_max, "n_iter_max", 0), as_tolerance(tol), True, True)
-    return finalize_fit(fit_orthogonal_cp(source, start, rank, options), source, get_labels(tensor))
+    return finalize_fit(fit_orthogonal_cp(source, start, rank, options), source, tensor)
 
 
 @jit(static_argnames=("rank", "options"))
@@ -145,7 +144,7 @@ def power_iteration(
     coupled = needs_als or (rank > 1 and sequential and tol != 0)
     options = AlsOptions(as_integer(n_iter_max, "n_iter_max", 0), tol, sequential, coupled)
     fit = (fit_orthogonal_cp if needs_als else _fit_power)(source, start, rank, options)
-    return finalize_fit(fit, source, get_labels(tensor))
+    return finalize_fit(fit, source, tensor)
 
 
 @jit(static_argnames=("rank", "options"))

@@ -100,11 +100,11 @@ def fit_cp(
     if isinstance(init, str):
         require_named_start(init, key)
         fit = _fit_from_starts(source, key, rank, objective, n_starts, init == "svd", *limits)
-        return finalize_fit(fit, source, labels)
+        return finalize_fit(fit, source, tensor)
     if n_starts not in (None, 1):
         raise ValueError(f"n_starts is {n_starts}, but init gives the only start. Leave one out.")
     start = as_initial_vectors(align_start(init, tensor), key, source, rank)
-    return finalize_fit(_fit_from_factors(source, start, objective, *limits), source, labels)
+    return finalize_fit(_fit_from_factors(source, start, objective, *limits), source, tensor)
 
 
 def _require_determined(source: Dense, rank: int) -> None:

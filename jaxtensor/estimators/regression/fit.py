@@ -15,7 +15,7 @@ from jaxtensor.core.canonical import canonicalize_tucker
 from jaxtensor.core.data.samples import as_samples, center_before_cast
 from jaxtensor.core.data.source import Design
 from jaxtensor.core.executables import jit
-from jaxtensor.core.fit import Objective
+from jaxtensor.core.fit import Objective, attach_data
 from jaxtensor.core.formats import Tucker, count_tucker_parameters
 from jaxtensor.core.iterate import flag_non_finite, iterate
 from jaxtensor.core.linalg.orthogonal import orthonormalize
@@ -130,7 +130,7 @@ def tucker_regression(
         if solver == "gradient":
             raise ValueError("gradient descent diverged; lower the optimizer's learning rate.")
         raise ValueError(f"the coefficients overflow {design.dtype}; rescale X or y.")
-    return dataclasses.replace(restore_origin(fit, origin), **labels)
+    return attach_data(restore_origin(fit, origin), labels, X, y)
 
 
 def as_regression_data(X: Any, y: Any, intercept: Any) -> tuple[Design, Array, Origin]:

@@ -24,7 +24,7 @@ from jaxtensor.core.normal import draw_normal
 from jaxtensor.core.pytree import pytree_dataclass
 from jaxtensor.core.status import Info, Status
 from jaxtensor.core.validation.arrays import as_factor, get_factors, is_traced, require_directions
-from jaxtensor.core.validation.labels import align_vector, get_labels
+from jaxtensor.core.validation.labels import align_vector
 from jaxtensor.core.validation.options import as_integer, as_key, as_tolerance, require_choice
 from jaxtensor.estimators.driver import align_start, finalize_fit
 from jaxtensor.estimators.symmetric import solvers as steps
@@ -174,7 +174,7 @@ def symmetric_cp(
 
     spectral = isinstance(init, str) and init == "svd"
     fit = _fit_symmetric(array, starts, rank, spectral, settings)
-    return finalize_fit(fit, array, get_labels(tensor))
+    return finalize_fit(fit, array, tensor)
 
 
 def _as_initial_vectors(init: Any, shape: tuple[int, int]) -> Array:

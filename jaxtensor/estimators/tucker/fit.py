@@ -25,7 +25,7 @@ from jaxtensor.core.linalg.subspace import (
     refine_subspace,
 )
 from jaxtensor.core.status import Info, Status
-from jaxtensor.core.validation.labels import get_labels, get_mode_names
+from jaxtensor.core.validation.labels import get_mode_names
 from jaxtensor.core.validation.options import (
     Rank,
     as_integer,
@@ -72,7 +72,7 @@ def hosvd(tensor: Any, rank: Rank, *, update: str = "parallel") -> Fit:
     ranks = as_tucker_rank(rank, source.shape, get_mode_names(tensor))
     require_choice(update, UPDATES, "update")
     fit = _fit_hosvd(source, ranks, update == "sequential")
-    return finalize_fit(fit, source, get_labels(tensor))
+    return finalize_fit(fit, source, tensor)
 
 
 @jit(static_argnames=("rank", "sequential"))
@@ -140,7 +140,7 @@ def hooi(
     init = align_start(init, tensor)
     start = resolve_initial_factors(init, key, source.shape, ranks, source.dtype)
     fit = fit_hooi(source, start, ranks, n_iter_max, tol, sequential)
-    return finalize_fit(fit, source, get_labels(tensor))
+    return finalize_fit(fit, source, tensor)
 
 
 class HooiState(NamedTuple):

@@ -4,13 +4,15 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxtensor.core.data.masked import build_masked_source
 from jaxtensor.core.data.source import Dense
-from jaxtensor.core.fit import Fit
+from jaxtensor.core.executables import jit
+from jaxtensor.core.fit import Fit, get_referenced_data
 from jaxtensor.core.formats import CP, Tucker
 from jaxtensor.core.validation.arrays import as_float_array, is_traced, require_finite
 from jaxtensor.core.validation.labels import align_labels, align_with_mask, get_labels
@@ -56,6 +58,23 @@ def as_bootstrap_options(method: str, key: Any, n_draws: Any) -> tuple[Any, int]
     return as_key(key), as_integer(n_draws, "n_draws", 19)
 
 
+def as_check_residual(check_residual: Any, fit: Any) -> bool:
+    """Return whether a claim needs the tests of the residual, which a lazy fit does not have."""
+    if not isinstance(check_residual, bool | np.bool_):
+        raise TypeError(f"check_residual must be True or False, not {check_residual!r}.")
+    return bool(check_residual) and not (isinstance(fit, Fit) and fit.is_lazy)
+
+
+def resolve_tensor(fit: Any, tensor: Any, mask: Any, is_needed: bool) -> Any:
+    """Return `tensor` or, if it `is_needed` and None, any tensor that `fit` refers to."""
+    if tensor is not None or not isinstance(fit, Fit):
+        return tensor
+    if mask is not None:
+        raise ValueError("mask marks the missing entries of tensor: pass both, or neither.")
+    arrays = get_referenced_data(fit) if is_needed else None
+    return arrays[0] if arrays else None
+
+
 def as_fit_data_and_mask(
     fit: Any, tensor: Any, shape: tuple[int, ...], function_name: str, mask: Any
 ) -> tuple[Fit | None, Array | None, Array | None]:
@@ -65,8 +84,6 @@ def as_fit_data_and_mask(
         return own_fit, *as_observed(own_fit, tensor, mask, shape)
     if own_fit is None:
         raise TypeError(f"a bare model needs its data: {function_name}(model, tensor, noise=...).")
-    if mask is not None:
-        raise ValueError("mask marks the missing entries of tensor: pass both, or neither.")
     return own_fit, None, own_fit.mask
 
 
@@ -92,7 +109,15 @@ def as_observed(
         raise ValueError(f"tensor has shape {data_shape}, but the fit has {shape}.")
     if fit_mask is not None:
         observed = fit_mask if observed is None else observed & fit_mask
+    if any(jax.typeof(data).sharding.spec):
+        # The diagnostics reshape the tensor, which Explicit mesh axes do not allow.
+        data = _gather_shards(data)
     return data, None if observed is None else jnp.broadcast_to(observed, shape)
+
+
+@jit
+def _gather_shards(tensor: Array) -> Array:
+    return jax.sharding.reshard(tensor, jax.typeof(tensor).sharding.update(spec=jax.P()))
 
 
 def build_source(

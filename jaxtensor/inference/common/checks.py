@@ -32,6 +32,11 @@ _STRUCTURE_LEFT = (
     f"fitted one (limit {1 / MIN_MARGIN:.2f}). The rank is too low, it cuts through tied "
     "singular values, or the noise is not iid. Try another rank."
 )
+_NEEDS_DATA = (
+    "The tests of the residual need the data: pass the tensor (for a regression, X and y) after "
+    "the fit. A fit loses its reference to the data when it is saved or passes through jit or "
+    "vmap, or when the data changes in place. To simulate a known model, pass check_residual=False."
+)
 
 _FLOAT32_REMEDY = (
     "Call jax.config.update('jax_enable_x64', True) and pass float64 data, or centre the data"
@@ -58,8 +63,10 @@ class Checks:
         A bound on the rounding error of the estimates, in standard errors.
     tests
         The tests of the model's assumptions that ran, by name.
+    needs_data
+        Whether the tests of the residual were required, but had no data to run on.
     has_data
-        Whether the data was given, which the tests of the residual need.
+        Whether the tests of the residual ran on the data.
     is_rank_one
         Whether the rank cannot be lowered.
     """
@@ -70,6 +77,7 @@ class Checks:
     converged: Array
     rounding_ratio: Array
     tests: AssumptionTests
+    needs_data: Array | bool
     has_data: bool = static_field()
     is_rank_one: bool = static_field()
 
@@ -78,7 +86,7 @@ class Checks:
         """Return the checks with these fields, and `passed` computed from them."""
         checks = cls(passed=fields["finite"], **fields)
         failures = [failed for failed, _ in checks._list_failures()]
-        failures += [test.rejected for test in checks.tests.values()]
+        failures += [checks.needs_data, *(test.rejected for test in checks.tests.values())]
         usable = checks.finite & checks.noise_measurable & checks.converged & checks.precise
         return dataclasses.replace(
             checks, passed=usable & ~functools.reduce(operator.or_, failures)
@@ -109,7 +117,8 @@ class Checks:
         if not checks.noise_measurable:
             return [f"The model fits any data exactly: noise cannot be measured. {advice}."]
         failures = [template for failed, template in checks._list_failures() if failed]
-        reasons = [template.format(checks=checks, advice=advice) for template in failures]
+        reasons = [_NEEDS_DATA] if checks.needs_data else []
+        reasons += [template.format(checks=checks, advice=advice) for template in failures]
         if not checks.precise:
             ratio = checks.rounding_ratio
             remedy = _FLOAT32_REMEDY if ratio.dtype == np.float32 else "Centre the data"
@@ -163,11 +172,11 @@ class Checks:
     ) -> list[str]:
         """Return the reasons, cautions and skipped tests: the first lines of a summary."""
         checks = self._copy_to_host()
-        skipped = "The tests of the residual (rank, offsets, noise model) need the data."
+        skipped = "The tests of the residual (rank, offsets, noise model) were skipped."
         sections = {
             "Unreliable" if method == "asymptotic" else "No claim": checks.reasons(mode_names),
             "Caution": checks.cautions(mode_names) if checks.finite else [],
-            "Not run": [] if self.has_data else [skipped],
+            "Not run": [] if checks.has_data or checks.needs_data else [skipped],
         }
         return [f"{label}: {text}" for label, texts in sections.items() for text in texts]
 
@@ -203,7 +212,7 @@ class SignalChecks(Checks):
         The smallest ratio of a fitted singular value to what pure noise would give it.
     leftover
         The strongest component found in the residual, over the weakest one in the fit. It is 0
-        when no data was given.
+        if the tests of the residual did not run.
     required_margin
         The margin needed for a claim: 1.1, or more for a small tensor.
     """

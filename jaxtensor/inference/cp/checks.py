@@ -79,7 +79,7 @@ def check_general_fit(
     model, residual, df = diagnostics.model, diagnostics.residual, diagnostics.df
     share, tests = diagnostics.observed_share, residual.tests or AssumptionTests()
     rounding_ratio = compute_rounding_ratio(jnp.linalg.norm(model.weights / unit), 1.0)
-    if diagnostics.bound_score is not None:
+    if diagnostics.bound_score is not None and residual.checks is not None:
         bound_tests = _build_bound_tests(diagnostics.bound_score, count_parameters(model))
         tests = disable_tests(bound_tests, residual.is_noise) | tests
     if known_sigma is not None:
@@ -96,6 +96,7 @@ def check_general_fit(
     return GeneralCPChecks.evaluate(
         residuals=residual.checks,
         tests=tests,
+        needs_data=residual.needs_data,
         has_data=residual.checks is not None,
         is_rank_one=model.rank == 1,
         finite=jnp.all(jnp.isfinite(model.weights)) & jnp.isfinite(diagnostics.residual_norm),

@@ -44,7 +44,7 @@ _GENERAL_OBJECTIVE = Objective(orthogonal_start=False)
 
 @overload
 def infer_cp(
-    fit: Any, tensor: Any, *, noise: IndependentSlices, **options: Any
+    fit: Any, tensor: Any = None, *, noise: IndependentSlices, **options: Any
 ) -> SliceCPInference: ...
 @overload
 def infer_cp(
@@ -56,6 +56,7 @@ def infer_cp(  # type: ignore[misc]
     *,
     noise: str | IndependentSlices | None = None,
     method: str = "calibrated",
+    check_residual: bool = True,
     sigma: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     kurtosis: ArrayLike | str | None = None,
@@ -75,7 +76,7 @@ def infer_cp(  # type: ignore[misc]
     fit : Fit or CP
         A `Fit`, or a bare (weights, factors) model such as TensorLy's.
     tensor : array_like, shape (p_1, ..., p_d), optional
-        The data. A bare model needs it. With a `Fit` it adds the checks of the residual.
+        The data, as for `infer_tucker`. The default is the tensor that a `Fit` refers to.
     noise : "iid" or IndependentSlices
         Required. "iid" states that all entries have independent noise of one distribution.
         `IndependentSlices` allows any noise within the units along one axis, and for any fit,
@@ -89,8 +90,8 @@ def infer_cp(  # type: ignore[misc]
         The true weights, in the fit's order, in place of their plug-ins in those theorems.
     kurtosis : float or "estimate", optional
         The noise's fourth moment over its squared variance, or "estimate". The default estimates
-        it under the calibrated method if `tensor` is given, and is otherwise 3, as for Gaussians.
-    sigma, mask, key, n_draws
+        it under the calibrated method if it reads the data, and is otherwise 3, as for Gaussians.
+    check_residual, sigma, mask, key, n_draws
         As for `infer_tucker`.
 
     Returns
@@ -116,11 +117,16 @@ def infer_cp(  # type: ignore[misc]
         require_tractable_core(model.shape, model.rank)
     if isinstance(noise, IndependentSlices):
         unused = {"sigma": sigma, "weights": weights, "kurtosis": kurtosis}
+        unused["check_residual"] = None if check_residual else False
         return infer_from_slices(
             fit, model, objective, tensor, noise, method, mask, key, n_draws, unused
         )
     require_choice(method, ("calibrated", "asymptotic"), "method")
     arguments.require_sigma(sigma)
+    check_residual = arguments.as_check_residual(check_residual, fit)
+    tensor = arguments.resolve_tensor(
+        fit, tensor, mask, check_residual or isinstance(kurtosis, str)
+    )
     own_fit, data, observed = arguments.as_fit_data_and_mask(
         fit, tensor, model.shape, "infer_cp", mask
     )
@@ -139,7 +145,7 @@ def infer_cp(  # type: ignore[misc]
     if objective.orthogonal_start:
         arguments.require_complete(observed)
         inference = _infer_orthogonal(
-            plain_fit, model.factors, data, sigma, weights, known_kurtosis, method
+            plain_fit, model.factors, data, sigma, weights, known_kurtosis, method, check_residual
         )
     else:
         if observed is not None:
@@ -149,7 +155,9 @@ def infer_cp(  # type: ignore[misc]
             source = arguments.build_source(data, observed, model, labels["mode_names"])
             data = source.tensor
         fitted = plain_fit if source is None else model
-        inference = _infer_general(fitted, source, sigma, known_kurtosis, objective, method)
+        inference = _infer_general(
+            fitted, source, sigma, known_kurtosis, objective, method, check_residual
+        )
     arguments.require_finite_data(data, inference.checks.finite)
     return dataclasses.replace(inference, **labels)
 
@@ -176,7 +184,7 @@ def _as_known_kurtosis(kurtosis: Any, method: str, has_data: bool) -> ArrayLike 
     return kurtosis
 
 
-@jit(static_argnames="method")
+@jit(static_argnames=("method", "check_residual"))
 def _infer_orthogonal(
     fit: Fit | None,
     factors: list[Array],
@@ -185,10 +193,11 @@ def _infer_orthogonal(
     true_weights: Array | None,
     known_kurtosis: ArrayLike | None,
     method: str,
+    check_residual: bool,
 ) -> CPInference:
     diagnostics = (
         diagnose_fit(cast(Fit, fit)) if tensor is None else diagnose_cp_data(factors, tensor)
-    )
+    ).select_tests(check_residual)
     model, residual_norm = diagnostics.model, diagnostics.residual_norm
     size, dtype = math.prod(model.shape), residual_norm.dtype
     df = size - count_parameters(model)
@@ -215,7 +224,7 @@ def _infer_orthogonal(
     )
 
 
-@jit(static_argnames=("objective", "method"))
+@jit(static_argnames=("objective", "method", "check_residual"))
 def _infer_general(
     fit_or_model: Any,
     source: Dense | None,
@@ -223,6 +232,7 @@ def _infer_general(
     known_kurtosis: ArrayLike | None,
     objective: Objective,
     method: str,
+    check_residual: bool,
 ) -> GeneralCPInference:
     """Infer from a `Fit` alone, or from a model and its `source`."""
     nonnegative = objective.nonnegative
@@ -231,6 +241,7 @@ def _infer_general(
     else:
         diagnostics = diagnose_general_data(fit_or_model, source, nonnegative)
         consistency = compute_core_consistency(source, diagnostics.model)
+    diagnostics = diagnostics._replace(residual=diagnostics.residual.select_tests(check_residual))
     sigma = resolve_sigma(diagnostics.residual_norm, known_sigma, diagnostics.df)
     kurtosis = diagnostics.residual.kurtosis if known_kurtosis is None else known_kurtosis
     kurtosis = jnp.asarray(kurtosis, sigma.dtype)

@@ -24,6 +24,7 @@ from jaxtensor.core.linalg.scaling import compute_scale
 from jaxtensor.core.pytree import pytree_dataclass, static_field
 from jaxtensor.estimators.regression.solvers import factor_normal_matrix
 from jaxtensor.inference.common import calibration
+from jaxtensor.inference.common.assumptions import AssumptionTests
 from jaxtensor.inference.common.calibration import compute_required_margin, compute_widening
 from jaxtensor.inference.common.checks import (
     MAX_ROUNDING_RATIO,
@@ -95,6 +96,7 @@ def calibrate_errors(
     converged: Array,
     region_df: float,
     is_penalized: bool,
+    check_residual: bool,
 ) -> tuple[RegressionChecks, list[Region], RegressionDiagnostics]:
     """Return the checks, the regions, and the diagnostics with its uncertainties corrected."""
     tangent, count = diagnostics.tangent, len(diagnostics.root)
@@ -111,16 +113,18 @@ def calibrate_errors(
     estimated = np.less(model.rank, model.shape)
     # The fit has absorbed part of any omitted component.
     leftover = diagnostics.leftover * (n_samples / df) / (unit * noise_correction)
+    has_data = diagnostics.core_covariance is not None or is_penalized
     checks = RegressionChecks.evaluate(
-        tests=diagnostics.tests,
+        tests=diagnostics.tests if check_residual else AssumptionTests(),
         rounding_ratio=diagnostics.rounding_ratio,
-        has_data=diagnostics.core_covariance is not None or is_penalized,
+        needs_data=check_residual and not has_data,
+        has_data=check_residual and has_data,
         is_rank_one=max(model.rank) == 1,
         finite=jnp.isfinite(diagnostics.sigma) & jnp.isfinite(diagnostics.intercept),
         noise_measurable=jnp.asarray(n_samples > count),
         converged=converged & (diagnostics.squared_step_ratio <= MAX_SQUARED_STEP_RATIO),
         margin=jnp.min(margins),
-        leftover=jnp.max(leftover / weakest, where=estimated, initial=0),
+        leftover=jnp.max(leftover / weakest, where=estimated & check_residual, initial=0),
         required_margin=compute_required_margin(model.shape, model.rank, df),
         identified=diagnostics.identified,
         n_samples=n_samples,

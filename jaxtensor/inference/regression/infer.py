@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxtensor.core.data.samples import Samples
 from jaxtensor.core.data.source import Design
 from jaxtensor.core.executables import jit
-from jaxtensor.core.fit import Fit
+from jaxtensor.core.fit import Fit, get_referenced_data
 from jaxtensor.core.formats import Tucker, count_tucker_parameters
 from jaxtensor.core.linalg.scaling import compute_norm, compute_scale
 from jaxtensor.core.regression_fit import Origin, RegressionFit
@@ -25,7 +25,11 @@ from jaxtensor.estimators.regression.fit import (
     require_samples,
     tucker_regression,
 )
-from jaxtensor.inference.common.arguments import as_singular_values, require_sigma
+from jaxtensor.inference.common.arguments import (
+    as_check_residual,
+    as_singular_values,
+    require_sigma,
+)
 from jaxtensor.inference.regression.diagnostics import diagnose_data, diagnose_fit
 from jaxtensor.inference.regression.error_model import build_asymptotic_regions, calibrate_errors
 from jaxtensor.inference.regression.result import RegressionInference
@@ -38,6 +42,7 @@ def infer_regression(
     *,
     noise: str | None = None,
     method: str = "calibrated",
+    check_residual: bool = True,
     intercept: bool | None = None,
     sigma: ArrayLike | str | None = None,
     singular_values: Sequence[ArrayLike] | None = None,
@@ -50,14 +55,16 @@ def infer_regression(
         The result of `tucker_regression`, or a bare (core, factors) model such as TensorLy's.
         A fit with a ridge is biased, and gets no claim.
     X, y : array_like, shapes (n, p_1, ..., p_d) and (n,), optional
-        The data that was fitted. A fit can do without it if the design is iid standard Gaussian:
-        when it was drawn lazily, or under the asymptotic method, which assumes so.
+        The data that was fitted. The default is the data that a fit refers to. A claim needs none
+        only if the design was drawn lazily; the asymptotic method can assume such a design.
     noise : {"iid", "heteroskedastic"}
         Required. Both choices need independent samples. "iid" states that they share one noise
         variance; "heteroskedastic" lets it vary, and uses the sandwich covariance.
     method : {"calibrated", "asymptotic"}
         "calibrated" holds for any design at finite size, and makes no claim where it cannot.
         "asymptotic" is Theorems 4 and 5 of Xia, Zhang and Zhou, as published.
+    check_residual : bool
+        As for `infer_tucker`.
     intercept : bool, optional
         Whether the model has a constant term. By default a fit says, and a bare model has one.
     sigma : float or "split", optional
@@ -98,6 +105,10 @@ def infer_regression(
     elif own_fit and intercept != own_fit.has_intercept:
         raise ValueError(f"intercept={intercept!r} contradicts the fit; leave it out.")
 
+    check_residual = as_check_residual(check_residual, fit)
+    option = _find_option_requiring_data(own_fit, noise, method, sigma, check_residual)
+    if X is None and y is None and (check_residual or option):
+        X, y = get_referenced_data(own_fit) or (None, None)
     X, y = align_samples(align_labels(X, fit, "X"), y)
     data, origin = None, Origin()
     if own_fit and own_fit.ridge is not None:
@@ -105,7 +116,8 @@ def infer_regression(
         if method == "asymptotic":
             raise ValueError("method='asymptotic' holds only for a fit with ridge=0.")
     elif X is None and y is None:
-        _require_no_data_needed(own_fit, noise, method, sigma)
+        if option:
+            raise TypeError(f"{option} needs the data: infer_regression(fit, X, y, noise=...).")
     else:
         data, origin = _as_data(X, y, model, intercept)
         if own_fit and own_fit.n_samples != len(data[1]):
@@ -113,7 +125,10 @@ def infer_regression(
         if isinstance(sigma, str):
             sigma = _estimate_sigma_by_splitting(X, data[1], model, intercept)
 
-    plain_fit, options = own_fit and own_fit.drop_labels(), (bool(intercept), noise, method)
+    plain_fit, options = (
+        own_fit and own_fit.drop_labels(),
+        (bool(intercept), noise, method, check_residual),
+    )
     inference = _infer(plain_fit, model.factors, data, origin.y, sigma, singular_values, *options)
     if data and not is_traced(inference.checks.finite) and not inference.checks.finite:
         require_finite_data(X, data[1])
@@ -130,21 +145,19 @@ def _as_data(X: Any, y: Any, model: Tucker, intercept: bool) -> tuple[Any, Origi
     return (samples, responses), origin
 
 
-def _require_no_data_needed(fit: RegressionFit | None, noise: str, method: str, sigma: Any) -> None:
-    """Raise if an option needs `X` and `y`, which were not given."""
+def _find_option_requiring_data(
+    fit: RegressionFit | None, noise: str, method: str, sigma: Any, check_residual: bool
+) -> str | None:
+    """Name any option that is an error without `X` and `y`. `check_residual` gives no claim."""
     if fit is None:
-        option_requiring_data = "a bare model"
-    elif noise != "iid":
-        option_requiring_data = f"noise={noise!r}"
-    elif isinstance(sigma, str):
-        option_requiring_data = "sigma='split'"
-    elif method == "calibrated" and not fit.standard_gaussian:
-        option_requiring_data = "the calibrated method, unless the design was drawn lazily,"
-    else:
-        return
-    raise TypeError(
-        f"{option_requiring_data} needs the data: infer_regression(fit, X, y, noise=...)."
-    )
+        return "a bare model"
+    if noise != "iid":
+        return f"noise={noise!r}"
+    if isinstance(sigma, str):
+        return "sigma='split'"
+    if method == "calibrated" and not (check_residual or fit.standard_gaussian):
+        return "the calibrated method, unless the design was drawn lazily,"
+    return None
 
 
 def _estimate_sigma_by_splitting(X: Any, y: Array, model: Tucker, intercept: bool) -> Array:
@@ -164,7 +177,7 @@ def _estimate_sigma_by_splitting(X: Any, y: Array, model: Tucker, intercept: boo
     return compute_norm(errors, compute_scale(errors)) / math.sqrt(test_count)
 
 
-@jit(static_argnames=("intercept", "noise", "method"))
+@jit(static_argnames=("intercept", "noise", "method", "check_residual"))
 def _infer(
     fit: RegressionFit | None,
     factors: list[Array],
@@ -175,6 +188,7 @@ def _infer(
     intercept: bool,
     noise: str,
     method: str,
+    check_residual: bool,
 ) -> RegressionInference:
     if data is None:
         fit = cast(RegressionFit, fit)
@@ -189,8 +203,9 @@ def _infer(
     # Without data, the unknown sample covariance is random too, like the estimate of sigma.
     region_df = max(df / (1 if data else 2), 1.0)
     converged = fit.info.converged if fit else jnp.asarray(True)
+    is_penalized = bool(fit and fit.ridge is not None)
     checks, regions, corrected = calibrate_errors(
-        diagnostics, n_samples, noise, converged, region_df, bool(fit and fit.ridge is not None)
+        diagnostics, n_samples, noise, converged, region_df, is_penalized, check_residual
     )
     # A sandwich averages products of two squared Gaussians, of four times the variance.
     interval_df = region_df if noise == "iid" else max(df / 4, 1.0)

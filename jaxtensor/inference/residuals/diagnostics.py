@@ -33,6 +33,8 @@ class ResidualDiagnostics(NamedTuple):
         the order is 3 or more, noise alone could give it, and no test rejects.
     is_noise
         Whether the residual exceeds rounding error, so that the tests apply.
+    needs_data
+        Whether the tests were required, but had no data to run on.
     """
 
     leftover: Array | float = 0.0
@@ -40,6 +42,13 @@ class ResidualDiagnostics(NamedTuple):
     checks: ResidualChecks | None = None
     tests: AssumptionTests | None = None
     is_noise: Array | bool = True
+    needs_data: Array | bool = False
+
+    def select_tests(self, check_residual: bool) -> "ResidualDiagnostics":
+        """Require the tests if `check_residual`, and otherwise discard them."""
+        if check_residual:
+            return self._replace(needs_data=self.checks is None)
+        return ResidualDiagnostics(kurtosis=self.kurtosis)
 
 
 def diagnose_residual(

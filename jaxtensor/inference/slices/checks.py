@@ -161,6 +161,7 @@ def check_slices(
             unit_correlation=lax.stop_gradient(order_test), unit_leverage=diagnostics.leverage_test
         ),
         rounding_ratio=compute_rounding_ratio(diagnostics.signal_norm, standard_error),
+        needs_data=False,
         has_data=True,
         is_rank_one=max(ranks) == 1,
         finite=jnp.isfinite(diagnostics.sigma),

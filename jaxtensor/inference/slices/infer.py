@@ -49,6 +49,7 @@ def infer_from_slices(
     require_choice(method, ("calibrated", "bootstrap"), "with IndependentSlices, method")
     if names := [name for name, value in unused.items() if value is not None]:
         raise ValueError(f"{names[0]} does not apply to IndependentSlices; leave it out.")
+    tensor = arguments.resolve_tensor(fit, tensor, mask, True)
     if tensor is None:
         raise TypeError("IndependentSlices measures errors on the data: pass the tensor as well.")
     key, n_draws = arguments.as_bootstrap_options(method, key, n_draws)

@@ -19,7 +19,7 @@ from jaxtensor.core.precision import call_in_float64
 from jaxtensor.core.validation.labels import align_labels
 from jaxtensor.estimators.symmetric.derivative import symmetrize_tangent
 from jaxtensor.estimators.symmetric.solvers import Point, compute_kkt_residual
-from jaxtensor.inference.common.arguments import require_sigma
+from jaxtensor.inference.common.arguments import as_check_residual, require_sigma, resolve_tensor
 from jaxtensor.inference.common.assumptions import AssumptionTests, build_sigma_tests, disable_tests
 from jaxtensor.inference.common.calibration import floor_sigma, is_exact
 from jaxtensor.inference.common.checks import compute_rounding_ratio
@@ -35,7 +35,12 @@ from jaxtensor.spiked.equations import Theory, Truth, as_theory, expand_triangle
 
 
 def infer_spikes(
-    fit: Any, tensor: Any = None, *, method: str = "calibrated", sigma: ArrayLike | None = None
+    fit: Any,
+    tensor: Any = None,
+    *,
+    method: str = "calibrated",
+    check_residual: bool = True,
+    sigma: ArrayLike | None = None,
 ) -> SpikeInference:
     """Correct a symmetric fit's weights and correlations for the bias that noise gives them.
 
@@ -46,10 +51,12 @@ def infer_spikes(
     fit : Fit or CP
         A `Fit` from `symmetric_cp`, or a bare symmetric `CP` model.
     tensor : array_like of shape (N, ..., N) or PackedSymmetric, optional
-        The data. A bare model needs it; with a `Fit`, it checks that the two belong together.
+        The data, as for `infer_tucker`. The default is the tensor that a `Fit` refers to.
     method : {"calibrated", "asymptotic"}
         "calibrated", or "asymptotic" for the published equations of Qi and Decurninge. The
         standard errors are not in the paper, and use the calibrated formula either way.
+    check_residual : bool
+        As for `infer_tucker`.
     sigma : float, optional
         The noise level, if it is known.
 
@@ -60,19 +67,25 @@ def infer_spikes(
     """
     require_sigma(sigma)
     own_fit = fit if isinstance(fit, Fit) else None
+    check_residual = as_check_residual(check_residual, fit)
     if tensor is not None:
         tensor = as_symmetric(align_labels(tensor, fit, "tensor"))
     elif own_fit is None:
         raise TypeError("a bare model needs its data: infer_spikes(model, tensor).")
     weights, vectors, order = as_symmetric_model(fit, None if tensor is None else tensor.shape)
+    if tensor is None:
+        tensor = resolve_tensor(fit, None, None, check_residual)
+        tensor = None if tensor is None else as_symmetric(tensor)
     plain_fit, theory = own_fit and own_fit.drop_labels(), as_theory(order, method)
-    inference, asymmetry = _infer(plain_fit, weights, vectors, tensor, sigma, theory)
+    inference, asymmetry = _infer(
+        plain_fit, weights, vectors, tensor, sigma, theory, check_residual
+    )
     if tensor is not None:
         require_symmetric(tensor, asymmetry)
     return inference
 
 
-@jit(static_argnames="theory")
+@jit(static_argnames=("theory", "check_residual"))
 def _infer(
     fit: Any,
     weights: Array,
@@ -80,6 +93,7 @@ def _infer(
     tensor: Any,
     known_sigma: ArrayLike | None,
     theory: Theory,
+    check_residual: bool,
 ) -> tuple[SpikeInference, Array]:
     (dimension, rank), order = vectors.shape, theory.order
     if tensor is None:
@@ -93,7 +107,7 @@ def _infer(
 
     dtype, df = weights.dtype, count_noise_df(dimension, order, rank)
     sigma = estimate_sigma(residual_norm, df)
-    has_tests = tensor is not None and df > 0
+    has_tests = check_residual and tensor is not None and df > 0
     tests = build_spike_tests(packed, weights, vectors, sigma) if has_tests else AssumptionTests()
     sigma = sigma if known_sigma is None else jnp.asarray(known_sigma, dtype)
     # The derivative of a quotient squares the divisor, so that is first brought into range.
@@ -115,7 +129,8 @@ def _infer(
     checks = SpikeChecks.evaluate(
         tests=tests,
         rounding_ratio=compute_rounding_ratio(signal_norm / scale, floored_sigma / scale),
-        has_data=tensor is not None,
+        needs_data=check_residual and tensor is None,
+        has_data=check_residual and tensor is not None,
         is_rank_one=rank == 1,
         finite=jnp.isfinite(residual_norm + asymmetry),
         noise_measurable=jnp.asarray(df > 0 or known_sigma is not None),

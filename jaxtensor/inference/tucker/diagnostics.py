@@ -52,6 +52,10 @@ class FitDiagnostics(NamedTuple):
     residual: ResidualDiagnostics = ResidualDiagnostics()
     unweighted_leftover: Array | float = 0.0
 
+    def select_tests(self, check_residual: bool) -> "FitDiagnostics":
+        """Return the diagnostics after `ResidualDiagnostics.select_tests`."""
+        return self._replace(residual=self.residual.select_tests(check_residual))
+
 
 def diagnose_fit(fit: Fit) -> FitDiagnostics:
     """Build the diagnostics from `fit` alone; the residual tests are skipped."""

@@ -73,7 +73,7 @@ class TuckerChecks(SignalChecks):
     Attributes
     ----------
     residuals
-        The tests of iid noise, and the gaps, or None when no tensor was given.
+        The tests of iid noise, and the gaps, or None if the tests did not run.
     """
 
     residuals: ResidualChecks | None
@@ -100,6 +100,7 @@ class TuckerChecks(SignalChecks):
         return cls.evaluate(
             residuals=residual.checks,
             tests=tests,
+            needs_data=residual.needs_data,
             has_data=residual.checks is not None,
             finite=jnp.all(jnp.isfinite(model[0])) & jnp.isfinite(diagnostics.residual_norm),
             noise_measurable=jnp.asarray(df > 0),
@@ -109,7 +110,7 @@ class TuckerChecks(SignalChecks):
 
     @property
     def variance_pvalue(self) -> Array:
-        """The p-value of equal noise variance in all slices. It is 1 when no tensor was given."""
+        """The p-value of equal noise variance in all slices. It is 1 if no test ran."""
         return self.residuals.variance_pvalue if self.residuals else jnp.ones_like(self.margin)
 
     @property

@@ -42,7 +42,7 @@ _MIN_LEFTOVER_RATIO = 1.2
 
 @overload
 def infer_tucker(
-    fit: Any, tensor: Any, *, noise: IndependentSlices, **options: Any
+    fit: Any, tensor: Any = None, *, noise: IndependentSlices, **options: Any
 ) -> SliceTuckerInference: ...
 @overload
 def infer_tucker(
@@ -54,6 +54,7 @@ def infer_tucker(  # type: ignore[misc]
     *,
     noise: str | IndependentSlices | None = None,
     method: str = "calibrated",
+    check_residual: bool = True,
     sigma: ArrayLike | None = None,
     singular_values: Sequence[ArrayLike] | None = None,
     mask: Any = None,
@@ -67,8 +68,8 @@ def infer_tucker(  # type: ignore[misc]
     fit : Fit or Tucker
         A `Fit`, or a bare (core, factors) model such as TensorLy's.
     tensor : array_like, shape (p_1, ..., p_d), optional
-        The data. A bare model needs it. With a `Fit` it adds the checks that the fit belongs to
-        this tensor, that its rank does not cut through tied components, and of iid residuals.
+        The data. The default is the tensor that a `Fit` refers to. A bare model needs it, and so
+        does a fit that was loaded or has passed through a JAX transformation.
     noise : {"iid", "heteroskedastic"} or IndependentSlices
         Required. "iid": all entries have independent noise of one variance; with missing
         entries, it needs the calibrated method. "heteroskedastic": independent noise whose standard
@@ -80,6 +81,9 @@ def infer_tucker(  # type: ignore[misc]
         "asymptotic" is Theorems 1 and 2 of Xia, Zhang and Zhou, as published. "bootstrap" takes
         the calibrated regions' quantiles from refits of the estimate plus simulated noise.
         Under `IndependentSlices`, "calibrated" is a sandwich and "bootstrap" resamples the units.
+    check_residual : bool
+        Whether a claim needs the tests of the residual (rank, offsets, noise model). False skips
+        them, which is safe only in a simulation of a known model. They never apply to a lazy fit.
     sigma : float, optional
         The noise standard deviation, if it is known.
     singular_values : sequence of d arrays, shapes (r_j,), optional
@@ -105,6 +109,7 @@ def infer_tucker(  # type: ignore[misc]
     rank = as_tucker_rank(model.rank, model.shape)
     if isinstance(noise, IndependentSlices):
         unused = {"sigma": sigma, "singular_values": singular_values}
+        unused["check_residual"] = None if check_residual else False
         return infer_from_slices(
             fit, model, Objective(), tensor, noise, method, mask, key, n_draws, unused
         )
@@ -113,6 +118,8 @@ def infer_tucker(  # type: ignore[misc]
     arguments.require_sigma(sigma)
     if singular_values is not None:
         singular_values = arguments.as_singular_values(singular_values, rank, method)
+    check_residual = arguments.as_check_residual(check_residual, fit)
+    tensor = arguments.resolve_tensor(fit, tensor, mask, check_residual or noise != "iid")
     own_fit, data, observed = arguments.as_fit_data_and_mask(
         fit, tensor, model.shape, "infer_tucker", mask
     )
@@ -128,18 +135,20 @@ def infer_tucker(  # type: ignore[misc]
         if data is not None:
             source = arguments.build_source(data, observed, model, labels["mode_names"])
             data = source.tensor
-        inference = _infer_masked(plain_fit, model, source, sigma)
+        inference = _infer_masked(plain_fit, model, source, sigma, check_residual)
     elif noise == "iid":
         # The bootstrap starts from the calibrated inference, and shares its executable.
         base_method = "calibrated" if method == "bootstrap" else method
-        inference = _infer(plain_fit, model.factors, data, sigma, singular_values, base_method)
+        inference = _infer(
+            plain_fit, model.factors, data, sigma, singular_values, base_method, check_residual
+        )
     elif data is None or sigma is not None or method != "calibrated":
         raise ValueError(
             "noise='heteroskedastic' measures the noise on the data: pass the tensor, and leave "
             "out sigma and method."
         )
     else:
-        inference = _infer_whitened(data, rank)
+        inference = _infer_whitened(data, rank, check_residual)
     arguments.require_finite_data(data, inference.checks.finite)
     if method == "bootstrap":
         unit, df = inference.errors.unit, inference.df
@@ -157,7 +166,7 @@ def _require_masked_options(noise: str | None, method: str) -> None:
         )
 
 
-@jit(static_argnames="method")
+@jit(static_argnames=("method", "check_residual"))
 def _infer(
     fit: Fit | None,
     factors: list[Array],
@@ -165,8 +174,10 @@ def _infer(
     known_sigma: ArrayLike | None,
     true_values: list[Array] | None,
     method: str,
+    check_residual: bool,
 ) -> TuckerInference:
     diagnostics = diagnose_fit(cast(Fit, fit)) if tensor is None else diagnose_data(factors, tensor)
+    diagnostics = diagnostics.select_tests(check_residual)
     if fit:
         step_norms = jnp.where(fit.info.converged, diagnostics.step_norms, jnp.inf)
         diagnostics = diagnostics._replace(step_norms=step_norms)
@@ -184,14 +195,19 @@ def _infer(
     return TuckerInference(**error_model._asdict(), sigma=sigma, method=method, df=max(df, 1.0))
 
 
-@jit
+@jit(static_argnames="check_residual")
 def _infer_masked(
-    fit: Fit | None, model: Tucker, source: Masked | None, known_sigma: ArrayLike | None
+    fit: Fit | None,
+    model: Tucker,
+    source: Masked | None,
+    known_sigma: ArrayLike | None,
+    check_residual: bool,
 ) -> TuckerInference:
     if source is None:
         diagnostics = diagnose_masked_fit(cast(Fit, fit))
     else:
         diagnostics = diagnose_masked_data(model, source, fit.info.converged if fit else True)
+    diagnostics = diagnostics._replace(fit=diagnostics.fit.select_tests(check_residual))
     sigma = resolve_sigma(diagnostics.fit.residual_norm, known_sigma, diagnostics.df)
     # `Estimate.df` is static, so the standard errors allow for the missing degrees of freedom.
     complete_df = max(float(count_residual_df(model.shape, model.rank)), 1.0)
@@ -205,9 +221,10 @@ def _infer_masked(
     )
 
 
-@jit(static_argnames="rank")
-def _infer_whitened(tensor: Array, rank: tuple[int, ...]) -> TuckerInference:
+@jit(static_argnames=("rank", "check_residual"))
+def _infer_whitened(tensor: Array, rank: tuple[int, ...], check_residual: bool) -> TuckerInference:
     scales, diagnostics = fit_whitened(tensor, rank)
+    diagnostics = diagnostics.select_tests(check_residual)
     df = float(count_residual_df(tensor.shape, rank))
     sigma = estimate_sigma(diagnostics.residual_norm, df)
     # The scales can absorb an omitted component, so ties are also tested in the original units.

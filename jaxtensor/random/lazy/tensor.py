@@ -9,7 +9,7 @@ so a fit can run in the small coordinates, and only its final factor needs vecto
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,8 @@ _REPETITION_EPSILONS = 16
 
 class SingleUse:
     """Forbids conversion to an array, and a second fit, which would see other noise."""
+
+    is_lazy: ClassVar[bool] = True
 
     def register_fit(self, symmetric: bool = False) -> None:
         """Raise on the second call."""
