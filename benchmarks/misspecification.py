@@ -2,7 +2,8 @@
 
 Each cell applies one departure at one strength. It shows the percentage of replicates with a claim
 and, after the slash, the percentage of 95% statements that claim and miss, for the worst kind of
-statement (regions, loadings, entries or weights). The noise has standard deviation 1.
+statement (regions, loadings, entries or weights). Further columns give each kind's largest
+percentage in the row. The noise has standard deviation 1.
 """
 
 import argparse
@@ -35,6 +36,10 @@ CORRECT = {
     "signal": 1.0,
     "scale": 1.0,
     "smooth": 0.0,
+    "positive": 0.0,
+    "pattern": 0.0,
+    "censored": 0.0,
+    "slice_limits": 0.0,
 }
 # Norms of omitted signal, in units of the root of the parameter count: the fit's own error.
 NORMS = [0.3, 0.6, 0.9, 1.3, 4.0]
@@ -54,6 +59,21 @@ DEPARTURES: dict[str, tuple[str, list[float], dict[str, float]]] = {
     "strong signal": ("signal", [100.0, 1e3, 3e3, 1e4, 1e5], {}),
     "extreme scale": ("scale", [1e-20, 1e-10, 1e5, 1e10, 1e20], {}),
 }
+CENSORED_SHARES, PATTERNS = [0.01, 0.03, 0.1, 0.2, 0.4], [1.0, 2.0, 3.0, 4.0, 5.0]
+# Further rows for the models with a mask. The patterns are those of `sample_mask`.
+MASK_DEPARTURES: dict[str, tuple[str, list[float], dict[str, float]]] = {
+    "mask patterns": ("pattern", PATTERNS, {}),
+    "mask patterns, smooth": ("pattern", PATTERNS, {"smooth": 1.0}),
+    "censoring": ("censored", CENSORED_SHARES, {}),
+    "censoring alone": ("censored", CENSORED_SHARES, {"missing": 0.0}),
+    "censoring alone, positive": ("censored", CENSORED_SHARES, {"missing": 0.0, "positive": 1.0}),
+    "censoring alone, by slice": (
+        "censored",
+        CENSORED_SHARES,
+        {"missing": 0.0, "slice_limits": 1.0},
+    ),
+}
+STATEMENTS = ("regions", "loadings", "entries", "weights", "correlations", "intercept")
 RANK, UNIT_COUNT, POPULATION_SIZE = 2, 100, 20_000
 
 
@@ -74,7 +94,8 @@ def build_truth(
     """Return the leading components, and the whole mean, with the omitted signal in `unit`s."""
     factors = sample_factors(key, shape, departure["smooth"])
     weights = departure["signal"] * weight * jnp.array([1.5, departure["last_weight"]])
-    truth = jt.CP(weights, [factor[:, :RANK] for factor in factors])
+    leading = [factor[:, :RANK] for factor in factors]
+    truth = jt.CP(weights, [jnp.where(departure["positive"], abs(f), f) for f in leading])
     flat = [jnp.full(size, size**-0.5) for size in shape]
     last = [factor[:, RANK] for factor in factors]
     terms = {
@@ -117,7 +138,13 @@ def check_subspaces(inference: Any, truth: Any, modes: range) -> dict[str, Array
         regions = [inference.subspace(j).contains(factors[j]) for j in modes]
     loadings = [inference.loadings(j).contains(factors[j]).mean() for j in modes]
     means = {"regions": jnp.array(regions).mean(), "loadings": jnp.array(loadings).mean()}
-    return means | {"claim": inference.checks.passed}
+    return means | summarize_checks(inference.checks)
+
+
+def summarize_checks(checks: Any) -> dict[str, Array]:
+    """Return whether there is a claim, and whether any test of an assumption rejects."""
+    rejections = [test.rejected for test in checks.tests.values()]
+    return {"claim": checks.passed, "rejected": jnp.stack(rejections).any()}
 
 
 def fit_and_infer(tensor: Array, is_cp: bool, noise: Any) -> Any:
@@ -138,6 +165,45 @@ def replicate_entries(
     inference = fit_and_infer(
         scale * (mean + sample_noise(noise_key, shape, departure)), is_cp, noise
     )
+    outputs = check_subspaces(inference, truth, range(len(shape)))
+    return outputs | {"entries": inference.entries().contains(scale * mean).mean()}
+
+
+def sample_mask(key: Array, tensor: Array, departure: dict) -> Array:
+    """Hide the `censored` share of the lowest values, and the `missing` share by a `pattern`.
+
+    The patterns hide: 0, random entries; 1, fibres of the last mode; 2, more entries of later
+    slices; 3, a corner of two modes, and random entries; 4, runs of three; 5, fibres of mode 0.
+    """
+    missing, draws = departure["missing"], jax.random.uniform(key, tensor.shape)
+    first, second, *_ = jnp.ix_(*(jnp.linspace(0, 1, size) for size in tensor.shape))
+    run_starts = np.arange(len(tensor)) // 3 * 3
+    patterns = [
+        draws >= missing,
+        draws[..., :1] >= missing,
+        draws >= missing + (1 - missing) * (first - 0.5),
+        (draws >= 1 - (1 - missing) / 0.75) & ((first < 0.5) | (second < 0.5)),
+        draws[run_starts] >= missing,
+        draws[:1] >= missing,
+    ]
+    mask = jnp.stack(jnp.broadcast_arrays(*patterns))[jnp.int32(departure["pattern"])]
+    other_modes = (0, *range(2, tensor.ndim))
+    slice_limits = jnp.quantile(tensor, departure["censored"], other_modes, keepdims=True)
+    limit = jnp.quantile(tensor, departure["censored"])
+    return mask & (tensor >= jnp.where(departure["slice_limits"], slice_limits, limit))
+
+
+def replicate_masked(key: Array, shape: tuple, is_cp: bool, **departure: float) -> dict:
+    """Fit `hooi` or `fit_cp` from the truth. Signals grow so that their observed norms stay."""
+    truth_key, noise_key, mask_key = jax.random.split(key, 3)
+    gain, scale = (1 - departure["missing"]) ** -0.5, departure["scale"]
+    unit = gain * math.sqrt(count_tucker_parameters(shape, (RANK,) * len(shape)))
+    weight = gain * 8 * sum(map(math.sqrt, shape))
+    truth, mean = build_truth(truth_key, shape, weight, unit, departure)
+    tensor = mean + sample_noise(noise_key, shape, departure)
+    estimator, infer = (jt.fit_cp, jt.infer_cp) if is_cp else (jt.hooi, jt.infer_tucker)
+    mask = sample_mask(mask_key, tensor, departure)
+    inference = infer(estimator(scale * tensor, RANK, mask=mask, init=truth.factors), noise="iid")
     outputs = check_subspaces(inference, truth, range(len(shape)))
     return outputs | {"entries": inference.entries().contains(scale * mean).mean()}
 
@@ -201,8 +267,7 @@ def replicate_regression(key: Array, shape: tuple, noise: str, **departure: floa
     y = departure["scale"] * (signal + errors * jnp.sqrt(variances / variances.mean()))
     inference = jt.infer_regression(jt.tucker_regression(X, y, RANK), X, y, noise=noise)
     regions = [inference.subspace(j).contains(factor) for j, factor in enumerate(truth.factors)]
-    return {
-        "claim": inference.checks.passed,
+    return summarize_checks(inference.checks) | {
         "regions": jnp.array(regions).mean(),
         "entries": inference.entries().contains(departure["scale"] * mean).mean(),
         "intercept": inference.intercept.contains(0.0),
@@ -229,8 +294,7 @@ def replicate_spikes(key: Array, shape: tuple, **departure: float) -> dict:
     tensor = departure["scale"] * jt.symmetrize(tensor)
     fit = jt.symmetric_cp(tensor, RANK)
     inference = jt.infer_spikes(fit, tensor)
-    return {
-        "claim": inference.checks.passed,
+    return summarize_checks(inference.checks) | {
         "weights": inference.weights.contains(departure["scale"] * weights).mean(),
         "correlations": inference.correlations.contains(gram[:RANK, :RANK])[0, 1],
     }
@@ -244,6 +308,10 @@ MODELS: dict[str, tuple[Callable, dict[str, Any]]] = {
         {"shape": SHAPE, "is_cp": False, "noise": "heteroskedastic"},
     ),
     "cp": (replicate_entries, {"shape": SHAPE, "is_cp": True, "noise": "iid"}),
+    "tucker-missing-50": (replicate_masked, {"shape": SHAPE, "is_cp": False, "missing": 0.5}),
+    "tucker-missing-80": (replicate_masked, {"shape": SHAPE, "is_cp": False, "missing": 0.8}),
+    "cp-missing-50": (replicate_masked, {"shape": SHAPE, "is_cp": True, "missing": 0.5}),
+    "cp-missing-80": (replicate_masked, {"shape": SHAPE, "is_cp": True, "missing": 0.8}),
     "tucker-slices": (replicate_units, {"shape": UNIT_SHAPE, "is_cp": False}),
     "cp-slices": (replicate_units, {"shape": UNIT_SHAPE, "is_cp": True}),
     "regression": (replicate_regression, {"shape": COVARIATE_SHAPE, "noise": "iid"}),
@@ -260,7 +328,8 @@ def run_model(name: str, replicate_count: int, shape: tuple | None) -> Iterator[
     replicate, settings = MODELS[name]
     settings = settings | {"shape": shape or settings["shape"]}
     labels, design = [], []
-    for row, (parameter, strengths, fixed) in DEPARTURES.items():
+    rows = DEPARTURES | (MASK_DEPARTURES if replicate is replicate_masked else {})
+    for row, (parameter, strengths, fixed) in rows.items():
         for column, strength in enumerate(strengths):
             departure = CORRECT | fixed | {parameter: strength}
             if replicate is replicate_units:
@@ -269,12 +338,28 @@ def run_model(name: str, replicate_count: int, shape: tuple | None) -> Iterator[
             design.append(settings | departure)
     result = jt.simulate(replicate, design, n_replicates=replicate_count, seed=0, progress=False)
     for index, label in enumerate(labels):
-        misses = {
-            kind: 100 - 100 * result[kind][index].mean() for kind in result if kind != "claim"
-        }
+        means = {name: 100 * float(result[name][index].mean()) for name in result}
+        shares = {"claims": means.pop("claim"), "rejections": means.pop("rejected")}
+        misses = {kind: 100 - coverage for kind, coverage in means.items()}
         worst = max(misses, key=misses.__getitem__)
-        claims = 100 * result["claim"][index].mean()
-        yield label | {"claims": claims, "misses": misses[worst], "statement": worst}
+        yield label | shares | misses | {"misses": misses[worst], "statement": worst}
+
+
+def format_report(cells: pd.DataFrame) -> str:
+    """Return one model's table, its rejections of correct models, and its cells above 10%."""
+    texts = [f"{c.strength:g}: {c.claims:.0f}/{c.misses:.1f}" for c in cells.itertuples()]
+    table = cells.assign(text=texts).pivot(index="departure", columns="column", values="text")
+    kinds = [kind for kind in STATEMENTS if kind in cells]
+    maxima = cells.groupby("departure", sort=False)[kinds].max().round(1)
+    is_correct = cells.departure.str.startswith(("mask patterns", "extreme scale"))
+    lines = [
+        f"{cells.model[0]} (strength: claims/misses)",
+        table.loc[maxima.index].join(maxima).to_string(index_names=False),
+        f"The tests reject {cells.rejections[is_correct].mean():.1f}% of correct models.",
+    ]
+    for cell in cells[cells.misses > 10].itertuples():
+        lines.append(f"Above 10%: {cell.departure}, {texts[cell.Index]}, {cell.statement}")
+    return "\n".join(lines)
 
 
 def main() -> None:
@@ -287,16 +372,7 @@ def main() -> None:
     for name in options.models:
         shape = options.shape and tuple(options.shape)
         cells = pd.DataFrame(run_model(name, options.replicates, shape))
-        cells["text"] = [
-            f"{c.strength:g}: {c.claims:.0f}/{c.misses:.1f}" for c in cells.itertuples()
-        ]
-        table = cells.pivot(index="departure", columns="column", values="text").loc[
-            list(DEPARTURES)
-        ]
-        text = table.to_string(header=False, index_names=False)
-        print(f"\n{name} (strength: claims/misses)\n{text}")
-        for cell in cells[cells.misses > 10].itertuples():
-            print(f"Above 10%: {cell.departure}, {cell.text}, {cell.statement}", flush=True)
+        print(format_report(cells), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """A fit's reference to the caller's data, which inference reads if it is given no data."""
 
 import copy
-import math
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxtensor.core.data.packed_symmetric import PackedSymmetric
+from jaxtensor.core.thinning import find_coprime_stride
 
 _SAMPLE_SIZE = 1024
 
@@ -47,8 +47,5 @@ def _sample_entries(values: Any) -> Any:
     if arrays := _list_jax_arrays(values):
         return [not isinstance(array, jax.core.Tracer) and array.is_deleted() for array in arrays]
     array = np.asarray(values)
-    stride = array.size // _SAMPLE_SIZE + 1
-    # A stride that shares no factor with the dimensions visits all slices of a short mode.
-    while math.gcd(stride, array.size) > 1:
-        stride += 1
+    stride = find_coprime_stride(array.size // _SAMPLE_SIZE + 1, array.size)
     return array.flat[::stride].tobytes()

@@ -1,5 +1,6 @@
 """Diagnostics of a general CP fit: its plain covariance, its gradient and its residual."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,11 +27,6 @@ from jaxtensor.inference.residuals.diagnostics import (
     ResidualDiagnostics,
     as_canonical_tucker,
     diagnose_residual,
-)
-from jaxtensor.inference.residuals.moments import (
-    compute_noise_profile,
-    impute_residual,
-    sum_squares,
 )
 from jaxtensor.inference.tucker.diagnostics import compute_explained_share
 
@@ -115,16 +111,13 @@ def diagnose_general_data(
         multipliers = list(map(jnp.subtract, gradients, free_gradients))
         bound_score = BoundScore(compute_variance(covariance, multipliers) / variance, active_count)
 
-    spans, parameter_count, profile = as_canonical_tucker(model), count_parameters(model), None
-    if observed is not None:
-        profile = compute_noise_profile(residual, spans, parameter_count, observed)
-        residual = impute_residual(residual, observed, variance)
+    fit_tangent = None
     if observed is not None or nonnegative:
-        residual = _project_off_tangent_space(residual, factors, diagnostics.information)
-        norm = jnp.sqrt(sum_squares(residual))
-        residual *= math.sqrt(residual.size) / compute_scale(norm)
-        residual_norm = norm * scale * (residual_norm > 0)
-    tests = diagnose_residual(residual, residual_norm, spans, parameter_count, profile=profile)
+        fit_tangent = functools.partial(_fit_tangent, *lax.stop_gradient((factors, covariance)))
+    spans, parameter_count = as_canonical_tucker(model), count_parameters(model)
+    tests = diagnose_residual(
+        residual, residual_norm, spans, parameter_count, None, observed, fit_tangent
+    )
     return diagnostics._replace(step=step, bound_score=bound_score, residual=tests)
 
 
@@ -144,18 +137,11 @@ def _compute_gradients(residual: Array, factors: Sequence[Array]) -> list[Array]
     return [compute_mttkrp(residual, factors, mode) for mode in range(residual.ndim)]
 
 
-def _project_off_tangent_space(
-    residual: Array, factors: list[Array], information: Information
-) -> Array:
-    """Remove what a fit to complete data, without bounds, would absorb.
-
-    The residual tests assume such a fit. After this projection, a residual whose missing entries
-    were imputed with Gaussian noise has at most their null covariance, whatever the mask.
-    """
-    covariance = invert_information(information)
-    steps = apply_covariance(covariance, _compute_gradients(residual, factors))
+def _fit_tangent(factors: list[Array], covariance: Covariance, tensor: Array) -> Array:
+    """Return the first-order change of the model that fits `tensor` best, without bounds."""
+    steps = apply_covariance(covariance, _compute_gradients(tensor, factors))
     terms = [
-        jnp.hstack([jnp.nan_to_num(step) if j == mode else factor for j in range(residual.ndim)])
+        jnp.hstack([step if j == mode else factor for j in range(tensor.ndim)])
         for mode, (factor, step) in enumerate(zip(factors, steps, strict=True))
     ]
-    return residual - CP(jnp.ones_like(terms[0][0]), terms).to_tensor()
+    return CP(jnp.ones_like(terms[0][0]), terms).to_tensor()

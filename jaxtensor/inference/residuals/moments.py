@@ -13,7 +13,6 @@ from jaxtensor.core.formats import CP, Tucker, count_tucker_parameters
 from jaxtensor.core.kernels import contract_mode, materialize
 from jaxtensor.core.linalg.contract import unfold
 from jaxtensor.core.linalg.scaling import compute_distance, compute_scale
-from jaxtensor.core.normal import draw_normal
 from jaxtensor.inference.common.f_distribution import KNOWN_SIGMA_DF, compute_f_survival
 from jaxtensor.inference.common.variances import sum_leverages
 
@@ -21,8 +20,6 @@ from jaxtensor.inference.common.variances import sum_leverages
 _MIN_SLICE_DF = 0.5
 # Residuals are clipped at this many standard deviations, so that heavy tails are not structure.
 _CLIP_LIMIT = 3.0
-# A fixed seed that a user is unlikely to give the data.
-_IMPUTATION_SEED = 0x6A09E667
 
 
 class NoiseProfile(NamedTuple):
@@ -72,12 +69,6 @@ def standardize_residual(tensor: Array, model: Tucker | CP) -> tuple[Array, Arra
     return materialize(lambda scale: (tensor - model.to_tensor()) / scale, scale), residual_norm
 
 
-def impute_residual(residual: Array, observed: Array, variance: Array) -> Array:
-    """Fill the missing entries of a residual, which are 0, with Gaussian noise of `variance`."""
-    noise = draw_normal(jax.random.key(_IMPUTATION_SEED), residual.shape, residual.dtype)
-    return residual + (1 - observed) * noise * jnp.sqrt(variance)
-
-
 def compute_noise_profile(
     residual: Array, model: Tucker, parameter_count: int, observed: Array | None = None
 ) -> NoiseProfile:
@@ -85,12 +76,17 @@ def compute_noise_profile(
     squares = materialize(jnp.square, residual)
     counts: Sequence[Any] = list(residual.shape) if observed is None else sum_fibres(observed)
     # A CP model has fewer parameters than the Tucker model of its spans.
-    leverage_scale: Any = parameter_count / count_tucker_parameters(model.shape, model.rank)
-    leverage_scale /= 1 if observed is None else jnp.mean(observed)
-    fibre_df = [
-        count * jnp.maximum(1 - leverage_scale * leverage / size, 0)
-        for count, leverage, size in zip(counts, sum_leverages(model), model.shape, strict=True)
+    leverage_scale = parameter_count / count_tucker_parameters(model.shape, model.rank)
+    entry_df = [
+        jnp.maximum(1 - leverage_scale * leverage / size, 0)
+        for leverage, size in zip(sum_leverages(model), model.shape, strict=True)
     ]
+    if observed is not None:
+        # A mask multiplies the odds of each leverage by about one factor, so all stay below 1.
+        df_ratio = (jnp.sum(observed) - parameter_count) / max(residual.size - parameter_count, 1)
+        df_ratio = jnp.maximum(df_ratio, 1 / residual.size)
+        entry_df = [df * df_ratio / (df * df_ratio + 1 - df) for df in entry_df]
+    fibre_df = [count * df for count, df in zip(counts, entry_df, strict=True)]
     fibre_squares = sum_fibres(squares)
     sums, df = sum_slices(fibre_squares), sum_slices(fibre_df)
     variance = compute_scale(jnp.sum(sums[0])) / jnp.sum(df[0])

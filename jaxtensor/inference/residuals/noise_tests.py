@@ -13,6 +13,7 @@ from jaxtensor.core.linalg.contract import project, unfold
 from jaxtensor.core.linalg.orthogonal import build_generic_basis, eigh, project_onto_complement
 from jaxtensor.core.linalg.scaling import compute_scale, normalize_columns
 from jaxtensor.core.pytree import pytree_dataclass
+from jaxtensor.core.thinning import find_coprime_stride
 from jaxtensor.core.validation.labels import format_mode
 from jaxtensor.inference.common.assumptions import (
     HARMLESS_SHIFT,
@@ -49,7 +50,8 @@ _POWER_STEPS = 8
 class ResidualChecks:
     """Tests of iid noise, with one value per mode.
 
-    With a mask, `edge_ratio` and `correlation` use only the complete fibres.
+    With a mask, `correlation` counts missing entries as 0, which lowers it as it does the effect
+    of correlated noise.
 
     Attributes
     ----------
@@ -136,14 +138,17 @@ def check_residual(
     statistics, gaps = [], []
     for mode, basis in enumerate(model.factors):
         fibres = sample_fibres(clipped, mode)
-        is_complete = (
-            jnp.ones_like(fibres[0]) if observed is None else sample_fibres(observed, mode).min(0)
-        )
         # This mode's correlation changes the other factors' errors, jointly with the other modes'.
         tolerance = jnp.min(jnp.delete(tolerances, mode)) / (residual.ndim - 1)
-        statistics.append(
-            compute_dependence(fibres * is_complete, basis, jnp.sum(is_complete), tolerance)
-        )
+        if observed is None:
+            statistics.append(compute_dependence(fibres, basis, tolerance))
+        else:
+            df_share = jnp.sum(profile.slice_df[0]) / jnp.sum(observed)
+            other_share = 1 - len(basis) / sum(model.shape)
+            flags = sample_fibres(observed, mode)
+            statistics.append(
+                _compute_masked_dependence(fibres, flags, basis, tolerance, df_share, other_share)
+            )
         gaps.append(_compute_gap(residual, model.core * observed_share, model.factors, mode))
     return build_residual_checks(statistics, profile, jnp.stack(gaps), is_noise)
 
@@ -195,7 +200,7 @@ def compute_variance_tolerances(model: Tucker) -> Array:
 
 def build_pooled_correlation_test(checks: ResidualChecks, model: Tucker) -> AssumptionTest:
     """Pool the modes' correlations: each raises the noise variance along smooth factors."""
-    smoothness = jnp.stack([jnp.sum(f[1:] * f[:-1]) / f.shape[1] for f in model.factors])
+    smoothness = jnp.stack(list(map(_measure_smoothness, model.factors)))
     gains = jnp.where(jnp.isfinite(checks.tests["correlation"].limit), 2 * smoothness, 0)
     error = jnp.linalg.norm(gains * checks.correlation_error)
     limit = jnp.maximum(NORMAL_QUANTILE * error, 1.5 * jnp.min(compute_variance_tolerances(model)))
@@ -240,10 +245,7 @@ def _compute_gap(residual: Array, core: Array, factors: Sequence[Array], mode: i
 def sample_fibres(tensor: Array, mode: int) -> Array:
     """Return an unfolding, thinned to about 130,000 entries."""
     count = tensor.size // tensor.shape[mode]
-    stride = max(min(tensor.size // _MAX_ENTRIES, count // _MIN_FIBRES), 1)
-    # A stride that shares no factor with the other dimensions visits all of their slices.
-    while math.gcd(stride, count) > 1:
-        stride += 1
+    stride = find_coprime_stride(min(tensor.size // _MAX_ENTRIES, count // _MIN_FIBRES), count)
     if stride == 1:
         return unfold(tensor, mode)
     # A gather reads only the chosen fibres; a strided slice would first copy the unfolding.
@@ -252,44 +254,93 @@ def sample_fibres(tensor: Array, mode: int) -> Array:
     return tensor.reshape(-1, tensor.shape[mode], trailing_size)[leading, :, trailing].T
 
 
-def compute_dependence(
-    fibres: Array, basis: Array, count: Array, tolerance: Array | float
-) -> tuple[Array, ...]:
+def compute_dependence(fibres: Array, basis: Array, tolerance: Array | float) -> tuple[Array, ...]:
     """Return the edge ratio and its limit, then the correlation, its limit and standard error.
 
-    The matrix holds `count` fibres of one mode. Under iid noise, it is a smaller iid matrix once
-    `basis` is projected out, and each statistic is compared with its distribution for that matrix.
+    The matrix holds fibres of one mode. Under iid noise, it is a smaller iid matrix once `basis` is
+    projected out, and each statistic is compared with its distribution for that matrix.
 
     `tolerance` is the harmless relative increase of the noise variance along `basis`.
     """
     size, rank = basis.shape
-    if size - rank < 2:
-        zero = jnp.zeros_like(count)
-        return zero, zero + jnp.inf, zero, zero + jnp.inf, zero
+    rows, columns = size - rank, fibres.shape[1] - rank
+    if rows < 2 or columns < 1:
+        return _skip_dependence(basis.dtype)
     matrix = project_onto_complement(basis, fibres)
-    rows, columns = size - rank, jnp.maximum(count - rank, 1)
-    squares = matmul(matrix.ravel(), matrix.ravel())
-    squared_norm = compute_scale(squares)
-    roots = math.sqrt(rows), jnp.sqrt(columns)
-    edge = (roots[0] + roots[1]) * jnp.sqrt(squared_norm / rows / columns)
-    tracy_widom_scale = (1 / roots[0] + 1 / roots[1]) ** (1 / 3) / (roots[0] + roots[1])
-    edge_limit = jnp.maximum(jnp.sqrt(1 + _EDGE_QUANTILE * tracy_widom_scale), _MIN_EDGE_RATIO)
-
+    squares, lag_product = _sum_lag_products(matrix)
     # Projecting out a smooth factor makes the neighbours of iid noise differ.
-    induced = -jnp.sum(basis[1:] * basis[:-1]) / rows
-    lag_product = matmul(matrix[1:].ravel(), matrix[:-1].ravel())
-    correlation = (lag_product / squared_norm - induced) * size / (size - 1)
-    error = size / math.sqrt(size - 1) / rows / roots[1]
-    min_limit = jnp.minimum(tolerance * rank / (2 * rows * jnp.abs(induced)), _MIN_CORRELATION)
+    induced = -_measure_smoothness(basis) * rank / rows
+    correlation = (lag_product / compute_scale(squares) - induced) * size / (size - 1)
+    error = jnp.full_like(squares, size / math.sqrt((size - 1) * columns) / rows)
+    roots = math.sqrt(rows), math.sqrt(columns)
+    variance = squares / (rows * columns)
+    return _build_dependence(matrix, variance, roots, correlation, error, basis, tolerance)
+
+
+def _compute_masked_dependence(
+    fibres: Array,
+    observed: Array,
+    basis: Array,
+    tolerance: Array,
+    df_share: Array,
+    other_share: float,
+) -> tuple[Array, ...]:
+    """Return `compute_dependence` of fibres that are 0 at the missing entries.
+
+    `df_share` is the residual degrees of freedom of an observed entry, and `other_share` the
+    fraction of the parameters that belong to other modes.
+    """
+    if len(basis) - basis.shape[1] < 2:
+        return _skip_dependence(basis.dtype)
+    squares, lag_product = _sum_lag_products(fibres)
+    count, pair_count = jnp.maximum(jnp.stack(_sum_lag_products(observed)), 1)
+    df = jnp.maximum(count * df_share, 1)
+    # Fitting the other modes' factors removes noise along this mode's.
+    induced = -_measure_smoothness(basis) * other_share * (1 - df_share) * pair_count / df
+    correlation = lag_product / compute_scale(squares) - induced
+    error = jnp.sqrt(pair_count / count / df)
+    # The fullest column and row bound the edge of independent noise, whatever the mask.
+    roots = tuple(jnp.sqrt(compute_scale(observed.sum(axis))) for axis in (0, 1))
+    return _build_dependence(fibres, squares / df, roots, correlation, error, basis, tolerance)
+
+
+def _build_dependence(
+    matrix: Array,
+    variance: Array,
+    roots: tuple,
+    correlation: Array,
+    error: Array,
+    basis: Array,
+    tolerance: Array | float,
+) -> tuple[Array, ...]:
+    edge = sum(roots) * jnp.sqrt(compute_scale(variance))
+    tracy_widom_scale = (1 / roots[0] + 1 / roots[1]) ** (1 / 3) / sum(roots)
+    edge_limit = jnp.maximum((1 + _EDGE_QUANTILE * tracy_widom_scale) ** 0.5, _MIN_EDGE_RATIO)
+    min_limit = jnp.minimum(tolerance / (2 * jnp.abs(_measure_smoothness(basis))), _MIN_CORRELATION)
     limit = jnp.maximum(NORMAL_QUANTILE * error, min_limit)
-    is_testable = (count > rank) & (squares > 0)
+    is_testable = variance > 0
     return (
         _estimate_top_singular_value(matrix) / edge,
-        jnp.where(is_testable, edge_limit, jnp.inf),
+        jnp.where(is_testable, edge_limit, jnp.inf).astype(edge.dtype),
         jnp.where(is_testable, correlation, 0),
         jnp.where(is_testable, limit, jnp.inf),
         error,
     )
+
+
+def _skip_dependence(dtype: np.dtype) -> tuple[Array, ...]:
+    zero = jnp.zeros((), dtype)
+    return zero, zero + jnp.inf, zero, zero + jnp.inf, zero
+
+
+def _sum_lag_products(matrix: Array) -> tuple[Array, Array]:
+    """Return the sum of squares, and that of the products of neighbouring rows."""
+    return matmul(matrix.ravel(), matrix.ravel()), matmul(matrix[1:].ravel(), matrix[:-1].ravel())
+
+
+def _measure_smoothness(basis: Array) -> Array:
+    """Return the mean inner product of a column with itself, shifted by one row."""
+    return jnp.sum(basis[1:] * basis[:-1]) / basis.shape[1]
 
 
 def _estimate_top_singular_value(matrix: Array) -> Array:

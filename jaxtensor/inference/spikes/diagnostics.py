@@ -102,7 +102,7 @@ def _check_fibres(fibres: Array, basis: Array, tolerance: float) -> noise_tests.
     fibres /= jnp.sqrt(compute_scale(jnp.mean(fibres**2)))
     variances, count = jnp.mean(fibres**2, axis=1), jnp.asarray(fibres.shape[1], fibres.dtype)
     profile = NoiseProfile([variances], [jnp.full_like(variances, count)], jnp.mean(fibres**4))
-    statistics = compute_dependence(clip_residual(fibres), basis, count, tolerance)
+    statistics = compute_dependence(clip_residual(fibres), basis, tolerance)
     return noise_tests.build_residual_checks([statistics], profile, jnp.ones(1))
 
 

@@ -16,11 +16,6 @@ from jaxtensor.core.linalg.orthogonal import eigh
 from jaxtensor.core.linalg.scaling import add_diagonal, compute_scale
 from jaxtensor.core.ridge import compute_ridge, create_prior
 from jaxtensor.inference.residuals.diagnostics import ResidualDiagnostics, diagnose_residual
-from jaxtensor.inference.residuals.moments import (
-    compute_noise_profile,
-    impute_residual,
-    sum_squares,
-)
 from jaxtensor.inference.tucker.diagnostics import FitDiagnostics, compute_explained_share
 from jaxtensor.inference.tucker.masked.covariance import (
     Covariance,
@@ -158,18 +153,14 @@ def _compute_min_eigenvalues(grams: list[Array]) -> Array:
 def _test_residual(
     residual: Array, observed: Array, diagnostics: MaskedDiagnostics
 ) -> ResidualDiagnostics:
-    """Test a residual of unit norm, as that of a fit to complete data.
-
-    Once imputed with noise and projected off the tangent space, it has at most the null covariance
-    of those tests, whatever the mask.
-    """
+    """Test a residual of unit norm."""
     model, residual_norm = diagnostics.fit[:2]
-    count, tangent = diagnostics.observed_count, diagnostics.tangent
-    residual *= jnp.sqrt(count)
-    profile = compute_noise_profile(residual, model, count_parameters(model), observed)
-    residual = impute_residual(residual, observed, count / jnp.maximum(diagnostics.df, 1))
-    residual -= tangent.expand(tangent.project_gradient(tangent.compute_gradient(residual)))
-    norm = compute_scale(jnp.sqrt(sum_squares(residual)))
-    residual = materialize(lambda scale: residual * scale, math.sqrt(residual.size) / norm)
-    residual_norm *= norm / jnp.sqrt(count)
-    return diagnose_residual(residual, residual_norm, model, count_parameters(model), None, profile)
+    tangent, covariance = lax.stop_gradient((diagnostics.tangent, diagnostics.covariance))
+
+    def fit_tangent(tensor: Array) -> Array:
+        return tangent.expand(covariance.apply(tangent.compute_gradient(tensor)))
+
+    residual *= jnp.sqrt(diagnostics.observed_count)
+    return diagnose_residual(
+        residual, residual_norm, model, count_parameters(model), None, observed, fit_tangent
+    )
