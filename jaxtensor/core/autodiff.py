@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxtensor.core.canonical import compute_canonical_tangent
 from jaxtensor.core.data.source import Data, Dense
-from jaxtensor.core.executables import allow_rank_promotion
+from jaxtensor.core.executables import use_default_promotion
 from jaxtensor.core.fit import Fit
 from jaxtensor.core.formats import CP, Tucker
 from jaxtensor.core.implicit import (
@@ -129,7 +129,7 @@ def _test_if_differentiated(test: Callable[..., Array], *arguments: Any) -> Arra
 
 
 @_test_if_differentiated.defjvp
-@allow_rank_promotion
+@use_default_promotion
 def _run_test(test: Callable[..., Array], primals: tuple, tangents: tuple) -> tuple[Array, Any]:
     return test(*lax.stop_gradient(primals)), np.zeros((), jax.float0)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxtensor.core.executables import allow_rank_promotion, jit
+from jaxtensor.core.executables import jit, use_default_promotion
 from jaxtensor.core.formats import CP, Tucker, orthonormalize_factors
 from jaxtensor.core.kernels import compute_inner_products, matmul, mode_product
 from jaxtensor.core.kernels.thresholds import MAX_ENUMERATED_RANK
@@ -42,7 +42,7 @@ def _rotate(model: Tucker) -> Tucker:
 
 
 @_rotate.defjvp
-@allow_rank_promotion
+@use_default_promotion
 def _rotate_jvp(primals: tuple[Tucker], tangents: tuple[Tucker]) -> tuple[Tucker, Tucker]:
     (model,), (tangent,) = primals, tangents
     rotated = canonicalize_tucker(model)

@@ -45,7 +45,7 @@ class _Entry:
                     keywords[position] = value
                 else:
                     values.insert(position, value)
-            return allow_rank_promotion(function)(*values, **keywords)
+            return use_default_promotion(function)(*values, **keywords)
 
         trace.__name__ = trace.__qualname__ = function.__name__
         # JAX's caches refer weakly to `trace`, so they release its executables with the entry.
@@ -195,7 +195,7 @@ def _is_plain_cpu_call(leaves: list) -> bool:
     return all(x.devices() == default and jax.typeof(x).sharding.mesh.empty for x in arrays)
 
 
-def allow_rank_promotion(function: Callable) -> Callable:
+def use_default_promotion(function: Callable) -> Callable:
     """Let `function` promote ranks and types by JAX's defaults, whatever the caller's settings.
 
     A custom derivative or batching rule needs this itself, since JAX calls it after tracing.

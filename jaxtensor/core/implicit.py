@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
-from jaxtensor.core.executables import allow_rank_promotion
+from jaxtensor.core.executables import use_default_promotion
 from jaxtensor.core.iterate import get_default_tolerance
 from jaxtensor.core.linalg.orthogonal import build_generic_basis
 from jaxtensor.core.linalg.scaling import compute_scale
@@ -54,7 +54,7 @@ def _apply_rule(rule: Callable, primals: tuple, tangents: tuple) -> tuple[Any, A
     return value, rule(value, data, data_jvp)
 
 
-attach_tangent.defjvp(allow_rank_promotion(_apply_rule), symbolic_zeros=True)
+attach_tangent.defjvp(use_default_promotion(_apply_rule), symbolic_zeros=True)
 
 
 def solve_hessian(

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 from jax.typing import DTypeLike
 
-from jaxtensor.core.executables import allow_rank_promotion
+from jaxtensor.core.executables import use_default_promotion
 from jaxtensor.core.kernels import run_until_converged
 from jaxtensor.core.kernels.thresholds import MIN_COMPACTED_ITERATIONS
 from jaxtensor.core.status import Info, Status
@@ -148,7 +148,7 @@ def forbid_derivative(inputs: Any) -> Any:
 
 
 @forbid_derivative.defjvp
-@allow_rank_promotion
+@use_default_promotion
 def _raise_not_differentiable(primals: Any, tangents: Any) -> Any:
     raise TypeError("this call cannot be differentiated; apply jax.lax.stop_gradient to its input.")
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.flatten_util import ravel_pytree
 
-from jaxtensor.core.executables import allow_rank_promotion
+from jaxtensor.core.executables import use_default_promotion
 from jaxtensor.core.kernels.dispatch import require_float64
 from jaxtensor.core.validation.arrays import as_jax_array, is_traced
 
@@ -25,7 +25,7 @@ def call_in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
     """
 
     def call(*arguments: Any) -> Any:
-        return allow_rank_promotion(function)(*jax.tree.map(require_float64, arguments))
+        return use_default_promotion(function)(*jax.tree.map(require_float64, arguments))
 
     if jax.dtypes.canonicalize_dtype(np.float64) == np.float64:
         return call(*_convert(arguments, 64))
@@ -60,7 +60,7 @@ def _make_batchable(function: Callable[..., Any]) -> Callable[..., Any]:
     wrapped = custom_vmap(_wrap_in_float64(function))
 
     @wrapped.def_vmap
-    @allow_rank_promotion
+    @use_default_promotion
     def batch(size: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
         axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
         results = _make_batchable(jax.vmap(function, axes, axis_size=size))(*arguments)
@@ -73,7 +73,7 @@ def _make_differentiable(function: Callable[..., Any]) -> Callable[..., Any]:
     wrapped = jax.custom_jvp(lambda *arguments: _make_batchable(function)(*arguments))
 
     @wrapped.defjvp
-    @allow_rank_promotion
+    @use_default_promotion
     def differentiate(primals: Any, tangents: Any) -> tuple[Any, Any]:
         # Full Jacobians are cheap here, and leave only float32 operations to transpose.
         def compute_jacobians(*arguments: Any) -> list[Any]:

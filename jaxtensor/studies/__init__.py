@@ -7,7 +7,7 @@ One that can run on lazy noise has a `lazy` argument in `replicate`.
 import inspect
 from typing import Any
 
-from jaxtensor.core.executables import allow_rank_promotion
+from jaxtensor.core.executables import use_default_promotion
 from jaxtensor.core.validation.options import require_choice
 from jaxtensor.montecarlo import Result, simulate
 from jaxtensor.studies import (
@@ -77,5 +77,5 @@ def run(
         if name not in offered:
             raise ValueError(f"{name} has no lazy form. These do: {', '.join(offered)}.")
         design = [condition | {"lazy": True} for condition in design]
-    replicate = allow_rank_promotion(study.replicate)
+    replicate = use_default_promotion(study.replicate)
     return simulate(replicate, design, n_replicates=n_replicates, seed=seed, **options)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import jax
 from jax import Array, lax
 
-from jaxtensor.core.executables import allow_rank_promotion
+from jaxtensor.core.executables import use_default_promotion
 from jaxtensor.core.kernels import cpu, reference
 from jaxtensor.core.kernels.dispatch import Backend, dispatch_by_name, specialize
 
@@ -65,7 +65,7 @@ def compute_gram(matrix: Array, transposed: bool = False, approximate: bool = Fa
 
 
 @compute_gram.defjvp
-@allow_rank_promotion
+@use_default_promotion
 def _gram_jvp(transposed: bool, approximate: bool, primals: tuple, tangents: tuple) -> tuple:
     half = reference.contract_matrices(tangents[0], primals[0], 0 if transposed else 1)
     return compute_gram(primals[0], transposed, approximate), half + half.T

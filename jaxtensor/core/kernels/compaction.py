@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxtensor.core.executables import allow_rank_promotion
+from jaxtensor.core.executables import use_default_promotion
 from jaxtensor.core.kernels.sharding import may_be_sharded
 
 _SHRINK_FACTOR = 8
@@ -35,7 +35,7 @@ def should_continue(constants: list, state: Any, condition: Callable) -> Array:
     evaluate = custom_vmap(lambda constants, state: condition(state))
 
     @evaluate.def_vmap
-    @allow_rank_promotion
+    @use_default_promotion
     def _stop_early(batch_size: int, is_batched: Any, constants: list, state: Any) -> Any:
         flags = jax.vmap(condition)(_broadcast_state(batch_size, is_batched[1], state))
         capacity = _compute_capacity(batch_size, is_batched, (constants, state))
@@ -51,7 +51,7 @@ def finish_loop(constants: list, state: Any, condition: Callable, body: Callable
         return lax.while_loop(condition, functools.partial(body, constants), state)
 
     @finish.def_vmap
-    @allow_rank_promotion
+    @use_default_promotion
     def _run_compacted(batch_size: int, is_batched: Any, constants: list, state: Any) -> Any:
         capacity = _compute_capacity(batch_size, is_batched, (constants, state))
         if not capacity:

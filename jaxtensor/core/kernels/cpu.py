@@ -13,7 +13,7 @@ from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
-from jaxtensor.core.executables import allow_rank_promotion
+from jaxtensor.core.executables import use_default_promotion
 from jaxtensor.core.kernels import reference, threefry
 from jaxtensor.core.kernels.sharding import may_be_sharded
 from jaxtensor.core.kernels.thresholds import MAX_FUSED_RANK, MIN_STACKED_WIDTH
@@ -61,7 +61,7 @@ def transpose(matrix: Array) -> Array:
 
 
 @transpose.defjvp
-@allow_rank_promotion
+@use_default_promotion
 def _transpose_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return transpose(*primals), _apply_flat_barrier(tangents[0].T)
 
@@ -112,7 +112,7 @@ def _multiply_large_mode(tensor: Array, matrix: Array, mode: int) -> Array:
 
 
 @functools.partial(_multiply_large_mode.defjvp, symbolic_zeros=True)
-@allow_rank_promotion
+@use_default_promotion
 def _large_mode_jvp(mode: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """Keep the tensor's term elementwise: its gradient then sums in one kernel and one buffer."""
     (tensor, matrix), (tensor_tangent, matrix_tangent), terms = primals, tangents, []

@@ -19,7 +19,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxtensor.core.executables import allow_rank_promotion, jit, record_operation
+from jaxtensor.core.executables import jit, record_operation, use_default_promotion
 from jaxtensor.core.interpreter.graph import register_expansion, register_identity
 from jaxtensor.core.kernels import cpu, gpu, reference
 
@@ -150,7 +150,7 @@ class _Transposed(_Transformation):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-@allow_rank_promotion
+@use_default_promotion
 def _evaluate(operation: Any, backend_name: str, *arrays: Array) -> list[Array]:
     return operation.evaluate(backend_name, arrays)
 

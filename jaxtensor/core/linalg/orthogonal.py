@@ -9,7 +9,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.typing import DTypeLike
 
-from jaxtensor.core.executables import allow_rank_promotion, jit
+from jaxtensor.core.executables import jit, use_default_promotion
 from jaxtensor.core.kernels import (
     compute_eigh,
     compute_inner_products,
@@ -39,7 +39,7 @@ def _compute_basis(columns: Array) -> Array:
 
 
 @_compute_basis.defjvp
-@allow_rank_promotion
+@use_default_promotion
 def _compute_basis_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """JVP of the QR factor Q; linearly dependent columns get no tangent outside its span."""
     basis = orthonormalize(*primals)
@@ -87,12 +87,12 @@ def singular_values(matrix: Array) -> Array:
 
 
 singular_values.defjvp(
-    allow_rank_promotion(functools.partial(jax.jvp, lambda matrix: svd(matrix)[1]))
+    use_default_promotion(functools.partial(jax.jvp, lambda matrix: svd(matrix)[1]))
 )
 
 
 @svd.defjvp
-@allow_rank_promotion
+@use_default_promotion
 def _svd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
     left, values, right = svd(*primals)
     rotated = matmul(matmul(left.T, *tangents), right.T)
@@ -110,7 +110,7 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 
 
 @eigh.defjvp
-@allow_rank_promotion
+@use_default_promotion
 def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
     values, vectors = eigh(*primals)
     rotated = matmul(matmul(vectors.T, *tangents), vectors)

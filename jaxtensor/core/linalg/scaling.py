@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxtensor.core.executables import allow_rank_promotion
+from jaxtensor.core.executables import use_default_promotion
 from jaxtensor.core.kernels import expand_first_mode, sum_entries, sum_squared_residuals
 from jaxtensor.core.kernels.thresholds import MAX_SINGLE_REDUCTION_SIZE
 
@@ -51,7 +51,7 @@ def compute_norm(array: Array, scale: Array) -> Array:
 
 
 @compute_norm.defjvp
-@allow_rank_promotion
+@use_default_promotion
 def _norm_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     norm = compute_norm(*primals)
     return norm, jnp.sum(primals[0] / jnp.where(norm == 0, 1, norm) * tangents[0])
@@ -99,4 +99,4 @@ def _compute_residual_norm(tensor: Array, columns: Array, slices: Array, scale: 
     return compute_norm(tensor - expand_first_mode(columns, slices), scale)
 
 
-compute_distance.defjvp(allow_rank_promotion(functools.partial(jax.jvp, _compute_residual_norm)))
+compute_distance.defjvp(use_default_promotion(functools.partial(jax.jvp, _compute_residual_norm)))

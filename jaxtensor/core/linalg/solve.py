@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from jaxtensor.core.executables import allow_rank_promotion, jit
+from jaxtensor.core.executables import jit, use_default_promotion
 from jaxtensor.core.kernels import matmul
 from jaxtensor.core.kernels.dispatch import Backend, specialize
 from jaxtensor.core.kernels.thresholds import MAX_ELIMINATION_SIZE
@@ -70,7 +70,7 @@ def _run_elimination(backend: Backend, matrix: Array) -> Array:
 
 
 @_invert_small.defjvp
-@allow_rank_promotion
+@use_default_promotion
 def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverted = invert_matrix(*primals)
     return inverted, -matmul(matmul(inverted, *tangents), inverted)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxtensor.core.executables import allow_rank_promotion
+from jaxtensor.core.executables import use_default_promotion
 from jaxtensor.core.fit import Objective
 from jaxtensor.core.formats import CP, Tucker
 from jaxtensor.core.kernels import compute_inner_products, matmul
@@ -94,7 +94,7 @@ class SliceInference(FactorInference):
             )
         return index
 
-    @allow_rank_promotion
+    @use_default_promotion
     def _build_estimate(
         self, value: Array, rows: Array, shrinkage: Array, claim: Any = True
     ) -> Estimate:
@@ -103,7 +103,7 @@ class SliceInference(FactorInference):
         error = jnp.sqrt(variance + estimate_rounding_error(jnp.ones_like(value)) ** 2)
         return build_estimate(value, error, self.checks.passed & claim, self.strengths.df)
 
-    @allow_rank_promotion
+    @use_default_promotion
     def _estimate_vectors(self, factor: Array, rows: Array, claim: Any = True) -> Estimate:
         return self._build_estimate(factor, rows, factor * jnp.sum(rows**2, axis=(0, 1)), claim)
 
