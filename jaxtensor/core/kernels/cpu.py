@@ -101,7 +101,7 @@ def _multiply_mode(tensor: Array, matrix: Array, mode: int, is_tangent: bool = F
         stacked = prepare_left(jnp.broadcast_to(matrix, (leading, *matrix.shape)))
         product = matmul(stacked, tensor.reshape(leading, size, trailing))
     else:
-        fibres = jnp.moveaxis(tensor, mode, -1).reshape(-1, size)
+        fibres = tensor.reshape(leading, size, trailing).swapaxes(1, 2).reshape(-1, size)
         product = matmul(fibres, matrix.T).reshape(leading, trailing, -1).swapaxes(1, 2)
     return product.reshape(*before, len(matrix), *after)
 

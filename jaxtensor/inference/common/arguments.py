@@ -112,7 +112,10 @@ def as_observed(
     if any(jax.typeof(data).sharding.spec):
         # The diagnostics reshape the tensor, which Explicit mesh axes do not allow.
         data = _gather_shards(data)
-    return data, None if observed is None else jnp.broadcast_to(observed, shape)
+    return data, None if observed is None else _broadcast(observed, shape)
+
+
+_broadcast = jit(jnp.broadcast_to, static_argnums=1)
 
 
 @jit

@@ -127,12 +127,15 @@ class Estimate:
         return _select_benjamini_hochberg(self.test(null).pvalue, rate)
 
     def __getitem__(self, index: object) -> "Estimate":
-        if not any(map(is_traced, jax.tree.leaves(index))):
+        shape, is_concrete = self.value.shape, not any(map(is_traced, jax.tree.leaves(index)))
+        if is_concrete:
             # NumPy raises IndexError where JAX would clamp.
-            np.broadcast_to(False, self.value.shape)[jax.device_get(index)]
+            np.broadcast_to(False, shape)[host_index := jax.device_get(index)]
 
         def select_entries(leaf: Array) -> Array:
-            return jnp.broadcast_to(leaf, self.value.shape).at[index].get(mode="fill")
+            if is_concrete and not is_traced(leaf):
+                return jax.device_put(np.broadcast_to(np.asarray(leaf), shape)[host_index])
+            return jnp.broadcast_to(leaf, shape).at[index].get(mode="fill")
 
         return jax.tree.map(select_entries, self._drop_labels())
 

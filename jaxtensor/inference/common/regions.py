@@ -346,9 +346,15 @@ class JointRegion:
             subspaces = align_model(subspaces, labels and labels.select_axes(modes), "subspaces")
         shape, rank = zip(*(region._shape for region in self.regions), strict=True)
         pairs = zip(self.regions, as_factors(subspaces, shape, rank, "subspaces"), strict=True)
-        smallest = jnp.min(jnp.stack([region.test(factor).pvalue for region, factor in pairs]))
-        return TestResult(smallest, -jnp.expm1(self._n_estimated * jnp.log1p(-smallest)))
+        pvalues = [region.test(factor).pvalue for region, factor in pairs]
+        return _combine_pvalues(pvalues, self._n_estimated)
 
     @property
     def _n_estimated(self) -> int:
         return max(1, sum(not region._is_whole_space for region in self.regions))
+
+
+@jit(static_argnums=1)
+def _combine_pvalues(pvalues: list[Array], count: int) -> TestResult:
+    smallest = jnp.min(jnp.stack(pvalues))
+    return TestResult(smallest, -jnp.expm1(count * jnp.log1p(-smallest)))

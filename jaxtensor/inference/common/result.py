@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -77,7 +78,9 @@ class Summary:
 def describe_fit(model: Tucker | CP, explained: Array, observed_share: Array | None = None) -> str:
     """Return the summary's line on the model."""
     sizes = " x ".join(map(str, model.shape))
-    missing_note = "" if observed_share is None else f" ({100 * (1 - observed_share):.3g}% missing)"
+    missing_note = ""
+    if observed_share is not None:
+        missing_note = f" ({100 * (1 - float(observed_share)):.3g}% missing)"
     return (
         f"{type(model).__name__} model of rank {model.rank} for a {sizes} tensor{missing_note}, "
         f"fitting {explained:.2%} of its sum of squares"
@@ -118,9 +121,11 @@ def summarize_components(
 ) -> Summary:
     """Tabulate each CP component's weight, and the angles of its vectors in these modes."""
     weights, names, rows = inference.weights, inference.mode_names, []
-    low, high = weights.confidence_interval(confidence_level)
+    values, (low, high) = jax.device_get(
+        (weights.value, weights.confidence_interval(confidence_level))
+    )
     for k in range(inference.model.rank):
-        row = {"component": k, "weight": float(weights.value[k])}
+        row = {"component": k, "weight": float(values[k])}
         row |= {"low": float(low[k]), "high": float(high[k])}
         for mode in modes:
             radius = inference.vector(mode, k).radius(confidence_level)

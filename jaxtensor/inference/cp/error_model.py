@@ -114,6 +114,7 @@ class CalibratedErrorModel(CPErrorModel):
     claim: Array
     df: float = static_field()
 
+    @jit(static_argnums=(1, 2))
     def build_region(self, mode: int, component: int) -> Region:
         """Return the region for one vector."""
         n_rows = self.model.shape[mode] - 1

@@ -75,6 +75,7 @@ class GeneralErrorModel:
     corrects_bias: bool = static_field()
     nonnegative: tuple[int, ...] = static_field()
 
+    @jit(static_argnums=(1, 2))
     def build_region(self, mode: int, component: int) -> Region:
         """Return the region for one vector."""
         center, moments = self.model.factors[mode][:, component, None], self.moments[mode]

@@ -61,7 +61,7 @@ class RegressionInference(SubspaceInference, LoadingInference):
         """The constant term."""
         if not self.diagnostics.has_intercept:
             raise ValueError("this model has no intercept; fit it with intercept=True.")
-        return self.predict(jnp.zeros(self._shape, self.sigma.dtype))
+        return self.predict(np.zeros(self._shape, self.sigma.dtype))
 
     def entries(self, indices: Any = None) -> Estimate:
         """Estimate entries of the coefficient tensor.
@@ -146,7 +146,7 @@ class RegressionInference(SubspaceInference, LoadingInference):
         origin = None if target == "functional" else self.origin
         samples, is_single = as_new_samples(values, self._shape, name, origin)
         estimate = estimate_inner_products(self.diagnostics, samples, target, self._claim, self.df)
-        if not is_traced(estimate.value) and not jnp.all(jnp.isfinite(estimate.value)):
+        if not is_traced(estimate.value) and not np.isfinite(np.asarray(estimate.value)).all():
             require_finite(values, name)
         if is_single:
             return estimate[0]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxtensor.core.executables import use_default_promotion
+from jaxtensor.core.executables import jit
 from jaxtensor.core.fit import Objective
 from jaxtensor.core.formats import CP, Tucker
 from jaxtensor.core.kernels import compute_inner_products, matmul
@@ -94,7 +94,7 @@ class SliceInference(FactorInference):
             )
         return index
 
-    @use_default_promotion
+    @jit
     def _build_estimate(
         self, value: Array, rows: Array, shrinkage: Array, claim: Any = True
     ) -> Estimate:
@@ -103,7 +103,7 @@ class SliceInference(FactorInference):
         error = jnp.sqrt(variance + estimate_rounding_error(jnp.ones_like(value)) ** 2)
         return build_estimate(value, error, self.checks.passed & claim, self.strengths.df)
 
-    @use_default_promotion
+    @jit
     def _estimate_vectors(self, factor: Array, rows: Array, claim: Any = True) -> Estimate:
         return self._build_estimate(factor, rows, factor * jnp.sum(rows**2, axis=(0, 1)), claim)
 
@@ -228,6 +228,7 @@ class SliceTuckerInference(SliceInference):
         start = sum(self.model.rank[:mode])
         return self.strengths[start : start + self.model.rank[mode]]
 
+    @jit(static_argnums=1)
     def _find_distinct_vectors(self, mode: int) -> Array:
         """Return which singular vectors are well defined."""
         values = self._get_singular_values(mode).value
@@ -264,7 +265,7 @@ class SliceCPInference(SliceInference):
         """
         regions = self.regions[self._resolve_mode(mode)]
         require_component(component, self.model.rank)
-        return self._attach_labels(jax.tree.map(lambda leaf: leaf[component], regions), mode)
+        return self._attach_labels(_select_member(regions, component), mode)
 
     def loadings(self, mode: int | str) -> Estimate:
         """Estimate the (dimension, rank) factor of a mode.
@@ -323,3 +324,8 @@ class SliceCPInference(SliceInference):
         """
         modes = [mode for mode in range(len(self.regions)) if mode != self.axis]
         return summarize_components(self._format_heading(), self, modes, confidence_level)
+
+
+@jit
+def _select_member(batch: Any, index: int) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], batch)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 from jax import Array
 
 from jaxtensor.core.pytree import pytree_dataclass, static_field
@@ -83,7 +84,9 @@ class SpikeInference:
             columns = {"fitted": fitted, "value": estimate.value}
             columns |= {"standard_error": estimate.standard_error, **interval}
             for entry in entries:
-                numbers = {label: float(column[entry]) for label, column in columns.items()}
+                numbers = {
+                    label: np.asarray(column)[entry].item() for label, column in columns.items()
+                }
                 rows.append({"parameter": f"{name}{list(entry)}", **numbers})
         heading = [
             *self.checks.format_summary_lines(self.method),
