@@ -25,6 +25,7 @@ def disable_persistent_cache(monkeypatch):
     monkeypatch.setattr(cli, "_configure_compilation_cache", lambda is_enabled: None)
 
 
+@pytest.mark.integration
 def test_study_prints_table_and_saves_matching_files(tmp_path, capsys):
     arguments = ["--size", "20", "--replicates", "400", "--seed", "3", "--out", str(tmp_path / "a")]
     assert main(["study", "tucker-pca", *arguments]) == 0

@@ -72,6 +72,7 @@ def get_batch_member(batch, index):
     return jax.tree.map(lambda leaf: leaf[index], batch)
 
 
+@pytest.mark.integration
 def test_jit_matches_eager_call(estimator, data):
     assert_same_fit(jax.jit(lambda t: estimator(t, RANK))(data), estimator(data, RANK))
 

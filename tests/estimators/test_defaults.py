@@ -35,6 +35,7 @@ def test_sparsely_observed_slices_have_bounded_predictions(estimator):
 
 
 @pytest.mark.parametrize("estimator", MASKED_ESTIMATORS)
+@pytest.mark.integration
 def test_ridge_bounds_sparse_fits_and_vanishes_without_noise_or_sparsity(estimator):
     for seed in range(30):
         rng = np.random.default_rng(seed)

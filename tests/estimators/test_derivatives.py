@@ -107,12 +107,14 @@ def test_hooi_gradients_match_on_random_problems(seed, ratio):
 
 @pytest.mark.parametrize("weights", [[20, 0], [0, 0]], ids=["rank too high", "zeros"])
 @pytest.mark.parametrize("name", ["hosvd", "hooi"])
+@pytest.mark.integration
 def test_gradients_stay_finite_above_the_true_rank(name, weights, float64):
     assert np.isfinite(
         build_value_and_grad(CASES[name][0])(sample_general(weights, 0)[0], 1.0)[1]
     ).all()
 
 
+@pytest.mark.integration
 def test_symmetric_tensor_has_a_symmetric_gradient(float64):
     (gradient,) = build_value_and_grad(CASES["symmetric_cp"][0])(
         sample_symmetric([20, 12], 1)[0], 1.0
@@ -120,6 +122,7 @@ def test_symmetric_tensor_has_a_symmetric_gradient(float64):
     np.testing.assert_allclose(gradient, reference.symmetrize(gradient), atol=1e-12)
 
 
+@pytest.mark.integration
 def test_fixed_sweep_count_uses_unrolled_derivative(float64):
     (tensor,), (direction,) = sample_general([8, 6], 1)
     start = reference.random_factors(np.random.default_rng(2), SHAPE, (2, 2, 2))
@@ -138,6 +141,7 @@ def test_fixed_sweep_count_uses_unrolled_derivative(float64):
     )
 
 
+@pytest.mark.integration
 def test_batched_float32_gradients_handle_extreme_scales_and_non_convergence():
     (tensor,), _ = sample_general([20, 12], 0.3)
     target = np.random.default_rng(5).normal(size=(6, 6))

@@ -51,6 +51,7 @@ def assert_reaches_reference(fit, tensor, start, mask=None, nonnegative=()):
 
 @settings(max_examples=10)
 @given(seeds, st.floats(0, 1.5))
+@pytest.mark.integration
 def test_fit_reaches_the_optimum_of_collinear_problems(seed, offset):
     tensor, factors = sample_problem(SHAPE, RANK, seed, offset, sigma=0.003)
     assert_reaches_reference(jt.fit_cp(tensor, RANK), tensor, factors)

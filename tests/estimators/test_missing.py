@@ -61,6 +61,7 @@ def test_fit_is_least_squares_on_the_observed_entries(estimator):
 
 
 @given(seed=st.integers(0, 10**6), condition=st.sampled_from([2, 30, 300]))
+@pytest.mark.integration
 def test_fit_recovers_signal_with_90_percent_missing(seed, condition):
     rng = np.random.default_rng(seed)
     signal = reference.sample_orthogonal_cp(

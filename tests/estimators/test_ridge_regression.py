@@ -91,6 +91,7 @@ def test_penalised_fit_gets_no_claim():
         jt.infer_regression(fit, noise="iid", method="asymptotic")
 
 
+@pytest.mark.integration
 def test_cross_validation_equals_refits_on_the_other_groups():
     groups, ridges = np.repeat(list("abcdefg"), [4, 4, 4, 2, 2, 3, 1]), [30.0, 300.0]
     labelled = xr.DataArray(X, {"group": ("scan", groups)}, ["scan", "row", "column"])

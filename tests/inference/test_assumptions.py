@@ -63,6 +63,7 @@ def test_non_iid_noise_fails_checks_with_advice(model):
 
 
 @pytest.mark.parametrize("model", ["tucker", "cp"])
+@pytest.mark.integration
 def test_correctly_specified_models_pass_checks(model):
     claims = [run_inference(sample_tensor(seed=seed), model).checks.passed for seed in range(300)]
     assert np.mean(claims) >= 0.98
@@ -85,6 +86,7 @@ def test_omitted_spike_and_unequal_variances_fail_checks():
         assert infer_spikes([8], 1, seed).checks.passed
 
 
+@pytest.mark.integration
 def test_misspecified_regression_fails_checks():
     for seed in range(10):
         for values in [5, 1], [5, 3]:

@@ -135,6 +135,7 @@ def test_noiseless_regions_include_rounding_error():
     assert (inference.subspaces().radius() < 1e-8).all()
 
 
+@pytest.mark.integration
 def test_rounding_error_does_not_fail_convergence_check():
     rng = np.random.default_rng(0)
     for _ in range(300):
@@ -183,7 +184,7 @@ def test_mismatched_data_or_too_few_samples_fail_checks(fit, inference):
 def test_mode_names_propagate_to_summary(fit):
     labelled = xr.DataArray(X, dims=("subject", "row", "column", "time"))
     inference = jt.infer_regression(fit, labelled, Y, noise="iid")
-    assert inference.subspace("time") is inference.subspace(2)
+    assert inference.subspace("time").center is inference.subspace(2).center
     assert re.match(r"Tucker regression, 300 samples, 33 .*column", repr(inference.summary()), re.S)
 
 

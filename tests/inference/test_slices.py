@@ -61,6 +61,7 @@ def population():
     ][:, -2:]
 
 
+@pytest.mark.integration
 def test_regions_and_loadings_reach_nominal_coverage_unlike_iid(population):
     covered = []
     for seed in range(200):
@@ -80,6 +81,7 @@ def test_regions_and_loadings_reach_nominal_coverage_unlike_iid(population):
     assert iid < 0.7
 
 
+@pytest.mark.integration
 def test_iid_checks_accept_iid_noise_and_reject_correlated_noise():
     start, rejected = infer_from_slices(TENSOR).model, []
     for seed in range(200):
@@ -133,6 +135,7 @@ def test_repeated_slices_are_detected_and_handled_by_groups_or_blocks():
 
 
 @given(st.integers(-20, 20), st.permutations(range(N)))
+@pytest.mark.integration
 def test_radius_is_invariant_to_scale_and_unit_order(exponent, order):
     changed, plain = infer_from_slices(TENSOR[:, order] * 10.0**exponent), infer_from_slices(TENSOR)
     np.testing.assert_allclose(changed.subspaces().radius(), plain.subspaces().radius(), rtol=5e-3)
@@ -149,6 +152,7 @@ def test_float32_radius_is_independent_of_dominant_weight():
     )
 
 
+@pytest.mark.integration
 def test_bootstrap_fails_checks_for_spurious_component():
     options = {"method": "bootstrap", "key": jax.random.key(0), "n_draws": 400}
     inference = infer_from_slices(reference.sample_orthogonal_cp(SHAPE, [90], 1)[0], **options)

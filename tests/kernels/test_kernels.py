@@ -108,7 +108,13 @@ GPU_CASES = [
 @pytest.mark.parametrize(
     ("platform", "name", "call", "shapes"),
     [
-        pytest.param(platform, *case, id=f"{platform}-{case[0]}-{case[2]}".replace(" ", ""))
+        pytest.param(
+            platform,
+            *case,
+            id=f"{platform}-{case[0]}-{case[2]}".replace(" ", ""),
+            # Unrolled factorisations take seconds to compile.
+            marks=[pytest.mark.integration] * (platform == "gpu" and call_plainly is not case[1]),
+        )
         for platform, cases in {"cpu": CASES, "gpu": CASES + GPU_CASES}.items()
         for case in cases
         if hasattr(MODULES[platform], case[0])

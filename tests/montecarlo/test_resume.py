@@ -100,6 +100,7 @@ run_study(sys.argv[1], chunk_size=10)
 @pytest.mark.parametrize(
     "event_count", [120, *(pytest.param(n, marks=pytest.mark.extended) for n in (45, 83, 171))]
 )
+@pytest.mark.integration
 def test_study_resumes_after_sigkill_during_extension(
     tmp_path, expected, computed_counts, event_count
 ):

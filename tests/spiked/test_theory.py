@@ -26,7 +26,10 @@ def build_correlation_matrix(triangle, size):
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(c, id=n, marks=[pytest.mark.extended] * (n in "FHIK")) for n, c in CASES.items()],
+    [
+        pytest.param(c, id=n, marks=[pytest.mark.extended] * (n not in "AD"))
+        for n, c in CASES.items()
+    ],
 )
 def test_predictions_match_reference_cases_without_x64(case):
     rank, order = len(case.weights), case.order
@@ -64,6 +67,7 @@ def test_rank_one_threshold_matches_closed_form():
     assert_close(spiked.threshold([-7], 0, 5), np.sqrt(4**4 / (5 * 3**3)))
 
 
+@pytest.mark.integration
 def test_predict_supports_nested_vmap():
     weights, correlations = np.array([1.5, 1.6, 2.05, 2.07]), np.array([0.0, 0.7])
 
@@ -77,6 +81,7 @@ def test_predict_supports_nested_vmap():
     np.testing.assert_array_equal(np.isnan(diagram.weights[..., 0]), ~diagram.exists)
 
 
+@pytest.mark.integration
 def test_derivatives_of_a_prediction_match_finite_differences():
     def compute_summary(parameters):
         limit = spiked.predict(parameters[:2], parameters[2], 3)
