@@ -11,6 +11,7 @@ import gc
 import inspect
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -45,8 +46,13 @@ class _Entry:
                     keywords[position] = value
                 else:
                     values.insert(position, value)
-            return use_default_promotion(function)(*values, **keywords)
+            results = use_default_promotion(function)(*values, **keywords)
+            # The lowering that follows belongs to the outermost function, which returns last.
+            _cache.latest = get_entry()
+            return results
 
+        # A cycle would keep an evicted entry's executables until the next garbage collection.
+        get_entry = weakref.ref(self)
         trace.__name__ = trace.__qualname__ = function.__name__
         # JAX's caches refer weakly to `trace`, so they release its executables with the entry.
         self.jitted = jax.jit(trace)
