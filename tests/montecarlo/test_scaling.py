@@ -22,7 +22,7 @@ def expected():
 
 
 @pytest.fixture
-def partial_study(tmp_path):
+def partial_study(tmp_path, compiled_route):
     """A study directory that holds the first ten replicates, run on one device."""
     jt.simulate(replicate, DESIGN, n_replicates=10, seed=1, out=tmp_path / "study")
     return tmp_path / "study"

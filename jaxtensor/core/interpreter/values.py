@@ -57,7 +57,8 @@ def convert_to_numpy(value: Any, aval: Any) -> Any:
     """Return a NumPy array or scalar of the type `aval`, without a copy if possible."""
     if is_key(aval.dtype):
         return pack_key(np.asarray(jax.random.key_data(value)))[()]
-    array = np.asarray(value, aval.dtype)
+    # Another memory layout would change the order of sums, and so the last bits.
+    array = np.asarray(value, aval.dtype, order="C")
     return array if array.ndim else array[()]
 
 
