@@ -1,5 +1,6 @@
 """Diagnostics of a fit and its residual under `IndependentSlices`."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -167,8 +168,15 @@ def _compute_slice_gradients(model: Tucker | CP, residual: Array, axis: int) -> 
         return jnp.sum(fitted.ravel() * errors)
 
     others = factors[:axis] + factors[axis + 1 :]
-    gradients = jax.vmap(jax.grad(compute_inner_product), (None, 0, 0))
-    return gradients(others, factors[axis], unfold(residual, axis))
+    compute_gradients = jax.vmap(jax.grad(compute_inner_product), (None, 0, 0))
+    gradients = compute_gradients(others, factors[axis], unfold(residual, axis))
+    # Where the scores absorb every change of a factor, its gradient is only rounding error.
+    ranks = [factor.shape[1] for factor in others]
+    is_saturated = isinstance(model, Tucker) and factors[axis].shape[1] == math.prod(ranks)
+    return [
+        jnp.zeros_like(gradient) if len(factor) == (rank if is_saturated else 1) else gradient
+        for gradient, factor, rank in zip(gradients, others, ranks, strict=True)
+    ]
 
 
 def get_strengths(model: Tucker | CP) -> Array:
