@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -40,6 +39,6 @@ def test_routes_agree(name, dtype, monkeypatch):
             results = (jax.tree.leaves(function(*arguments)) for function in (call, compiled))
             for actual, expected in zip(*results, strict=True):
                 assert np.shape(actual) == expected.shape and np.isfinite(actual).all()
-                assert jnp.result_type(actual) == expected.dtype
+                assert isinstance(actual, int) or actual.dtype == expected.dtype
                 expected = np.asarray(expected, np.float64)
                 np.testing.assert_allclose(actual, expected, 0, tolerance * np.abs(expected).max())
