@@ -72,10 +72,9 @@ def run_study(sizes: list[int], n_replicates: int) -> None:
 
 JOBS: dict[str, Callable[[], None]] = {
     "example": run_example,
-    "analysis-52x21x13": functools.partial(run_analysis, (52, 21, 13)),
-    "analysis-95x34x8": functools.partial(run_analysis, (95, 34, 8)),
+    "analysis": functools.partial(run_analysis, (68, 17, 24)),
     "short-study": functools.partial(run_study, [10, 13, 18], 250),
-    "long-study": functools.partial(run_study, [24, 28, 32], 2000),
+    "long-study": functools.partial(run_study, [24, 28], 1500),
 }
 
 
