@@ -18,7 +18,7 @@ from jaxtensor.core.kernels import reference
 Entries = list[list[Array]]
 
 # By size: enough to reach rounding error on 200,000 graded, tied and singular spectra.
-_FLOAT32_SWEEP_COUNTS = {1: 0, 2: 2, 3: 4, 4: 6, 5: 8}
+_FLOAT32_SWEEP_COUNTS = {1: 0, 2: 2, 3: 4, 4: 6, 5: 9}
 MAX_JACOBI_SIZE = max(_FLOAT32_SWEEP_COUNTS)
 # Two larger sweeps in one kernel take seconds to compile.
 _MAX_UNROLLED_SIZE = 3
